@@ -1,0 +1,1 @@
+"""Checks that every fused kernel equals its eager reference, byte for byte."""

@@ -1,0 +1,1 @@
+"""Inputs for the manifest, one module per op."""

@@ -1,0 +1,48 @@
+"""The one way to launch a kernel, with the compiler options that the twins rely on."""
+
+import contextvars
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra import cuda
+
+
+@functools.cache
+def _has_dependent_launch(device: int) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def _descriptor_scratch(size: int, alignment: int, stream: int | None) -> Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
+def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    triton.set_allocator(_descriptor_scratch)
+    kernel[grid](*args, enable_fp_fusion=False, enable_reflect_ftz=False, **options)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **options: Any) -> None:
+    """Run `kernel` on the device of its first tensor; an empty grid does nothing.
+
+    With `early` it may start while the previous kernel drains, and must call `await_inputs` before it touches memory.
+    """
+    if 0 in grid:
+        return
+    device = next(arg for arg in args if isinstance(arg, Tensor)).get_device()
+    if early and device >= 0:
+        options["launch_pdl"] = _has_dependent_launch(device)
+    # A context of its own leaves the caller's Triton allocator alone.
+    with torch.cuda.device(device):
+        contextvars.copy_context().run(_run, kernel, grid, args, options)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait until every earlier kernel has finished, then let the next `early` one start loading."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()

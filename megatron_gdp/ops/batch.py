@@ -1,0 +1,58 @@
+"""The batch description: where each sequence starts, what it continues from, and where its state lives."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from .checks import INTEGERS, check_tensor
+
+MAX_STEP = 8
+
+
+class Column(IntEnum):
+    """Columns of a segment table. A segment is a run of one sequence's tokens in consecutive rows of a pass."""
+
+    START = 0  # its first row
+    COUNT = 1  # its rows; 0 marks an unused table row
+    SLOT = 2  # where its state lives; -1 marks padding, whose rows give zeros and touch no state
+    POSITION = 3  # tokens of the sequence before it; at 0 the slot's contents are ignored
+    SETTLED = 4  # POSITION + CONFIRMED of the slot's previous segment, and 0 for a new sequence
+    CONFIRMED = 5  # its leading tokens that are no drafts, at least 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass over packed rows. `segments` is int32 [n, len(Column)] on the device, sorted by START.
+
+    Segments cover every row exactly once, and a slot appears once. With a cache, a segment of at most `max_step`
+    tokens may end in drafts. A longer one is a prefill: all of it is confirmed, SETTLED equals POSITION, and
+    `has_prefill` must be set. Without a cache each segment is a whole sequence.
+    """
+
+    segments: Tensor
+    max_step: int = 0
+    has_prefill: bool = True
+
+    @classmethod
+    def from_offsets(cls, offsets: Tensor) -> "Batch":
+        """Whole sequences between trusted offsets, [n + 1]."""
+        offsets = offsets.int()
+        counts, zeros = offsets.diff(), torch.zeros_like(offsets[1:])
+        slots = torch.arange(len(counts), dtype=torch.int32, device=offsets.device)
+        return cls(torch.stack([offsets[:-1], counts, slots, zeros, zeros, counts], 1))
+
+    @classmethod
+    def uniform(cls, sequences: int, length: int, device: torch.device) -> "Batch":
+        return cls.from_offsets(torch.arange(sequences + 1, device=device) * length)
+
+    @classmethod
+    def packed(cls, cu_seqlens: Tensor, tokens: int, device: torch.device) -> "Batch":
+        """Whole sequences between a caller's offsets. Checking CUDA offsets waits for the GPU, except in a capture."""
+        check_tensor("cu_seqlens", cu_seqlens, ["sequences + 1"], INTEGERS)
+        if not (cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()):
+            host = cu_seqlens.cpu()
+            if len(host) == 0 or host[0] != 0 or host[-1] != tokens or (host.diff() < 0).any():
+                raise ValueError(f"cu_seqlens must start at 0, never fall and end at the {tokens} tokens; got {host}")
+        return cls.from_offsets(cu_seqlens.to(device, non_blocking=not cu_seqlens.is_cuda))

@@ -1,0 +1,33 @@
+"""Argument checks shared by the ops. They read no tensor's values, so they never wait for the GPU."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+FLOATS = (*HALF, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str] | None = None,
+    dtypes: Sequence[torch.dtype] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    """Raise an error that names the argument. A string in `shape` names an axis of any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if shape is not None and (
+        tensor.dim() != len(shape)
+        or any(not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape, strict=True))
+    ):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(map(str, shape))}]")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}; expected {device}, like the other arguments")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on device {tensor.device}; expected a CUDA device or the CPU")
