@@ -1,0 +1,78 @@
+"""The eager twins of the norm kernels. Without a gate they are the plain RMSNorm."""
+
+import torch
+from torch import Tensor
+
+from ..arithmetic import eager
+from ..partial_sums import sum_partials_reference
+
+# The weight's gradient is summed row by row within blocks of this many rows, then across blocks. It fixes the bits.
+ROWS_PER_PARTIAL = 16
+
+
+def _groups(tensor: Tensor, group_size: int) -> Tensor:
+    return tensor.float().unflatten(-1, (-1, group_size))
+
+
+def _mean(x: Tensor) -> Tensor:
+    return eager.row_sum(x)[..., None] * (1.0 / x.shape[-1])
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return eager.rsqrt(_mean(x * x) + eps)
+
+
+def _sum_rows(terms: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, channels = terms.shape
+    partials = terms.new_zeros(-(-rows // ROWS_PER_PARTIAL), channels)
+    for offset in range(ROWS_PER_PARTIAL):
+        addends = terms[offset::ROWS_PER_PARTIAL]
+        partials[: len(addends)] += addends
+    return sum_partials_reference(partials, dtype)
+
+
+def norm_forward_reference(
+    x: Tensor, gate: Tensor | None, weight: Tensor, group_size: int, eps: float, norm_before_gate: bool
+) -> Tensor:
+    """x and gate are [rows, channels], weight is [channels]; each run of `group_size` channels is normalised alone."""
+    values = _groups(x, group_size)
+    if gate is not None and not norm_before_gate:
+        values = values * eager.silu(_groups(gate, group_size))
+    y = values * _inverse_rms(values, eps) * _groups(weight, group_size)
+    if gate is not None and norm_before_gate:
+        y = y * eager.silu(_groups(gate, group_size))
+    return y.flatten(1).to(x.dtype).contiguous()
+
+
+def norm_backward_reference(
+    dy: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    gate_grad: Tensor | None,
+    group_size: int,
+    eps: float,
+    norm_before_gate: bool,
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of x and weight, and write that of gate into `gate_grad`."""
+    inputs, gain, upstream = (_groups(tensor, group_size) for tensor in (x, weight, dy))
+    values, dscaled = inputs, upstream
+    if gate is not None:
+        gates = _groups(gate, group_size)
+        opening = eager.silu(gates)
+        if norm_before_gate:
+            dscaled = upstream * opening
+        else:
+            values = inputs * opening
+    inverse_rms = _inverse_rms(values, eps)
+    normed = values * inverse_rms
+    dnormed = dscaled * gain
+    dx = (dnormed - normed * _mean(dnormed * normed)) * inverse_rms
+    if gate is not None:
+        assert gate_grad is not None
+        if norm_before_gate:
+            dopening = upstream * (normed * gain)
+        else:
+            dopening, dx = dx * inputs, dx * opening
+        gate_grad.copy_((dopening * eager.silu_slope(gates)).flatten(1))
+    return dx.flatten(1).to(x.dtype).contiguous(), _sum_rows((dscaled * normed).flatten(1), weight.dtype)
