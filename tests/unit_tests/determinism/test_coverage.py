@@ -1,0 +1,66 @@
+"""No kernel escapes the manifest."""
+
+import ast
+from pathlib import Path
+
+import megatron_gdp
+from megatron_gdp.determinism import manifest
+from megatron_gdp.determinism.runner import kernel_name
+
+PACKAGE = Path(megatron_gdp.__file__).parent
+
+
+def last_name(node):
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def is_triton(node):
+    decorators = (getattr(decorator, "func", decorator) for decorator in getattr(node, "decorator_list", ()))
+    return any(last_name(decorator) == "jit" for decorator in decorators)
+
+
+def parse(package):
+    return {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts): ast.parse(path.read_text())
+        for path in package.rglob("*.py")
+    }
+
+
+def kernels(package):
+    """Triton functions that are handed to `launch` or indexed with a grid, or that ask for their program's id."""
+    modules = parse(package)
+    nodes = [node for tree in modules.values() for node in ast.walk(tree)]
+    launched = {last_name(node.value) for node in nodes if isinstance(node, ast.Subscript)}
+    launched |= {last_name(node.args[0]) for node in nodes if last_name(getattr(node, "func", None)) == "launch"}
+    called = {last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return {
+        f"{module}.{node.name}"
+        for module, tree in modules.items()
+        for node in filter(is_triton, ast.walk(tree))
+        if node.name in launched or (node.name not in called and "program_id" in map(last_name, ast.walk(node)))
+    }
+
+
+def test_the_manifest_lists_exactly_the_kernels_of_the_package():
+    listed = {kernel_name(kernel) for entry in manifest.entries().values() for kernel in entry.kernels}
+    assert kernels(PACKAGE) == listed
+
+
+def test_the_scan_finds_kernels_however_they_are_launched(tmp_path):
+    source = """
+@triton.jit
+def device_function(): return tl.program_id(0)
+@triton.jit(do_not_specialize=["rows"])
+def through_launch(rows): device_function()
+@jit
+def through_a_grid(): pass
+@triton.jit
+def through_a_table(): tl.program_id(0)
+
+launch(module.through_launch, (1,))
+through_a_grid[(1,)]()
+launch({"wide": through_a_table}[kind], (1,))
+"""
+    (tmp_path / "op.py").write_text(source)
+    found = {name.rpartition(".")[2] for name in kernels(tmp_path)}
+    assert found == {"through_launch", "through_a_grid", "through_a_table"}
