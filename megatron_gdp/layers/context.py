@@ -1,0 +1,54 @@
+"""What a layer is told about a pass, and how Megatron's [sequence, batch, hidden] inputs map onto packed rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from ..ops.batch import Batch
+from ..ops.mixer import MixerCache
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """Passed as `inference_context`. `caches` is keyed by layer number; with none, segments are whole sequences."""
+
+    batch: Batch
+    caches: Mapping[int, MixerCache] = field(default_factory=dict)
+
+
+def describe_pass(
+    sequences: int, length: int, device: torch.device, given: object, packed: PackedSeqParams | None
+) -> PassContext:
+    """The context of `sequences` rows of `length` tokens, from Megatron's inference_context and packed_seq_params."""
+    if given is not None:
+        if not isinstance(given, PassContext):
+            raise ValueError(
+                f"inference_context is a {type(given).__name__}; GDP layers take a PassContext. "
+                "Generate with megatron_gdp.LLM(model)"
+            )
+        if packed is not None:
+            raise ValueError("packed_seq_params was given beside a PassContext, which describes the batch; pass one")
+        return given
+    if packed is None:
+        return PassContext(Batch.uniform(sequences, length, device))
+    if sequences != 1:
+        raise ValueError(f"packed_seq_params needs a batch size of 1, got {sequences}; join the rows into one")
+    offsets = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+    if packed.total_tokens is not None:
+        # Megatron counts the tokens after the last offset as one more sequence.
+        offsets = F.pad(offsets, (0, 1), value=packed.total_tokens)
+    return PassContext(Batch.packed(offsets, length, device))
+
+
+def to_rows(x: Tensor) -> Tensor:
+    """[s, b, h] -> [b * s, h], each sequence in consecutive rows. Free when b is 1."""
+    return x.transpose(0, 1).flatten(0, 1)
+
+
+def from_rows(rows: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `to_rows(like)`, for rows of any width."""
+    return rows.unflatten(0, (like.shape[1], like.shape[0])).transpose(0, 1).contiguous()

@@ -1,0 +1,78 @@
+"""Configuration fields that the layers cannot honour. They are refused by name, never ignored."""
+
+from collections.abc import Mapping
+
+import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import get_pg_size
+
+from ..ops.checks import HALF
+
+type Allowed = Mapping[str, tuple[object, ...]]
+
+EVERY_LAYER: Allowed = {
+    "params_dtype": HALF,
+    "tensor_model_parallel_size": (1,),
+    "context_parallel_size": (1,),
+    "gtp_weight_remat_size": (1,),
+    "dynamic_context_parallel": (False,),
+    "sequence_parallel": (False,),
+    "fp8": (None,),
+    "fp4": (None,),
+    "quant_recipe": (None,),
+    "use_kitchen": (False,),
+    "enable_autocast": (False,),
+    "delay_wgrad_compute": (False,),
+    "cpu_offloading": (False,),
+    "fine_grained_activation_offloading": (False,),
+    "init_model_with_meta_device": (False,),
+    "cuda_graph_impl": ("none",),
+}
+MIXER: Allowed = {
+    **EVERY_LAYER,
+    "gdp_cutedsl_kernel": (False,),
+    "recompute_granularity": (None, "full"),
+}
+MLP: Allowed = {
+    **EVERY_LAYER,
+    "gated_linear_unit": (True,),
+    "activation_func": (F.silu,),
+    "add_bias_linear": (False,),
+    "glu_linear_offset": (0.0,),
+    "activation_func_clamp_value": (None,),
+    "activation_func_tanh_clamp_scale": (None,),
+    "activation_func_tanh_clamp_scale_linear": (None,),
+    "mlp_chunks_for_training": (1,),
+}
+STACK: Allowed = {
+    **EVERY_LAYER,
+    "pipeline_model_parallel_size": (1,),
+    "mtp_num_layers": (None, 0),
+    "hidden_dropout": (0.0,),
+    "normalization": ("RMSNorm",),
+    "layernorm_zero_centered_gamma": (False,),
+    "fp32_residual_connection": (False,),
+    "apply_residual_connection_post_layernorm": (False,),
+    "enable_mhc_connections": (False,),
+    "wide_residual": (None,),
+    "moe_shortcut_connection": (False,),
+    "recompute_granularity": (None,),
+}
+GROUP_SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size", "pp": "pipeline_model_parallel_size"}
+
+
+def check_config(owner: str, allowed: Allowed, config: TransformerConfig, groups: ProcessGroupCollection) -> None:
+    found = [(name, getattr(config, name)) for name in allowed]
+    found += [(name, get_pg_size(getattr(groups, group))) for group, name in GROUP_SIZES.items() if name in allowed]
+    refused = {
+        name: f"{name}={_show(value)} (use {' or '.join(map(_show, allowed[name]))})"
+        for name, value in found
+        if value not in allowed[name]
+    }
+    if refused:
+        raise ValueError(f"{owner} does not support {', '.join(refused.values())}")
+
+
+def _show(value: object) -> str:
+    return getattr(value, "__name__", repr(value))

@@ -1,0 +1,57 @@
+"""The SwiGLU MLP, with the parameters of Megatron's gated MLP, and its residual layer."""
+
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+from torch import Tensor
+
+from ..ops.swiglu import swiglu
+from . import limits
+from .context import PassContext
+from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
+
+
+class SwiGLU(ShardedModule):
+    def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
+        limits.check_config("The SwiGLU MLP", limits.MLP, config, pg_collection)
+        tp, hidden, inner = pg_collection.tp, config.hidden_size, config.ffn_hidden_size
+        super().__init__(tp)
+        self.linear_fc1 = Linear(new_parameter(config, [2 * inner, hidden], config.init_method, 0), tp)
+        self.linear_fc2 = Linear(new_parameter(config, [hidden, inner], config.output_layer_init_method, 1), tp)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.linear_fc2(swiglu(self.linear_fc1(x)), residual)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> ShardedStateDict:
+        """The gate and the value halves of the first weight reshard separately."""
+        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        key, singleton = f"{prefix}linear_fc1.weight", (metadata or {}).get("singleton_local_shards", False)
+        sharded[key] = apply_swiglu_sharded_factory(sharded[key], sharded_offsets, singleton)
+        return sharded
+
+
+class MLPLayer(ShardedModule):
+    """x + mlp(norm(x)), with the sum taken inside the output projection."""
+
+    def __init__(
+        self, config: TransformerConfig, layer_number: int, pg_collection: ProcessGroupCollection, **placement: object
+    ) -> None:
+        super().__init__(pg_collection.tp)
+        self.layer_number = layer_number
+        self.pre_mlp_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.mlp = SwiGLU(config, pg_collection)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        return self.mlp(self.pre_mlp_layernorm(x), x)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> ShardedStateDict:
+        """The norm is stored where Megatron's default, Transformer Engine layers keep it."""
+        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        apply_prefix_mapping(sharded, {f"{prefix}pre_mlp_layernorm.": f"{prefix}mlp.linear_fc1.layer_norm_"})
+        return sharded

@@ -1,0 +1,68 @@
+"""The decoder of a HybridModel. Megatron builds and checkpoints its layers; every pass runs them the same way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_layer_allocation import get_layer_type_list_from_layer_config_list
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import WrappedTensor
+from torch import Tensor
+
+from ..ops.checks import check_tensor
+from . import limits
+from .context import PassContext, describe_pass, from_rows, to_rows
+
+LAYER_KINDS = {"M": "GDP", "-": "MLP"}
+
+
+def check_pattern(symbols: Sequence[str]) -> None:
+    names = {"*": "attention", "E": "MoE", "/": "MTP", "|": "pipeline stages"}
+    for symbol in symbols:
+        if symbol not in LAYER_KINDS:
+            raise ValueError(
+                f"hybrid_layer_pattern has {symbol!r} ({names.get(symbol, 'another kind of layer')}), which is not "
+                f"supported; use {' and '.join(f'{key!r} ({kind})' for key, kind in LAYER_KINDS.items())}"
+            )
+
+
+class GDPStack(HybridStack):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: HybridStackSubmodules,
+        *,
+        layer_config_list: Sequence[TransformerConfig],
+        pg_collection: ProcessGroupCollection,
+        **placement: Any,
+    ) -> None:
+        for layer_config in (config, *layer_config_list):
+            limits.check_config("gdp_stack_spec", limits.STACK, layer_config, pg_collection)
+        check_pattern(get_layer_type_list_from_layer_config_list(layer_config_list))
+        super().__init__(
+            config, submodules, layer_config_list=layer_config_list, pg_collection=pg_collection, **placement
+        )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        inference_context: PassContext | None = None,
+        *,
+        packed_seq_params: PackedSeqParams | None = None,
+        **for_other_layers: object,
+    ) -> Tensor:
+        """[s, b, h] -> [s, b, h]. As with Megatron's recurrent layers, masks and rotary embeddings play no part."""
+        if isinstance(hidden_states, WrappedTensor):
+            hidden_states = hidden_states.unwrap()
+        check_tensor("hidden_states", hidden_states, ["sequence", "batch", self.config.hidden_size])
+        length, sequences, _ = hidden_states.shape
+        context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
+        x = to_rows(hidden_states).unsqueeze(1)
+        for layer in self.layers:
+            x = layer(x, context)
+        if self.post_process and self.post_layer_norm:
+            x = self.final_norm(x)
+        return from_rows(x.squeeze(1), hidden_states)

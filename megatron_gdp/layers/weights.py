@@ -1,0 +1,99 @@
+"""Modules of one weight each, initialised and checkpointed the way Megatron's own are."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ..ops.gemm import linear
+from ..ops.norm import rms_norm
+
+type Initializer = Callable[[Tensor], object]
+type Offsets = tuple[tuple[int, int, int], ...]
+type Metadata = dict[str, Any] | None
+
+
+def new_parameter(
+    config: TransformerConfig,
+    shape: Sequence[int],
+    initialize: Initializer,
+    axis: int | None,
+    dtype: torch.dtype | None = None,
+) -> nn.Parameter:
+    """`axis` is the one that tensor parallelism shards. use_cpu_initialization means torch's default device."""
+    device = None if config.use_cpu_initialization else torch.cuda.current_device()
+    parameter = nn.Parameter(torch.empty(shape, dtype=dtype or config.params_dtype, device=device))
+    if axis is not None:
+        tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
+    if config.perform_initialization:
+        tracked = not config.use_cpu_initialization
+        with torch.no_grad(), tensor_parallel.get_cuda_rng_tracker().fork() if tracked else contextlib.nullcontext():
+            initialize(parameter)
+    return parameter
+
+
+def has_main_grad(weight: Tensor) -> bool:
+    """Whether Megatron's DistributedDataParallel has given `weight` an fp32 gradient buffer to accumulate into."""
+    main_grad = getattr(weight, "main_grad", None)
+    return main_grad is not None and main_grad.dtype == torch.float32
+
+
+class ShardedModule(nn.Module):
+    """Checkpoints its own parameters along their tensor-parallel axes, and its children, which are all of its kind."""
+
+    def __init__(self, tp_group: ProcessGroup | None) -> None:
+        super().__init__()
+        self.tp_group = tp_group
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> ShardedStateDict:
+        replicas = ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"]
+        own: dict[str, Any] = dict(self.named_parameters(recurse=False))
+        axes = {name: value.partition_dim for name, value in own.items() if getattr(value, "partition_dim", -1) >= 0}
+        sharded = make_sharded_tensors_for_checkpoint(
+            own, prefix, axes, sharded_offsets, tp_group=self.tp_group, dp_cp_group=replicas
+        )
+        for name, child in self.named_children():
+            assert isinstance(child, ShardedModule)
+            sharded.update(child.sharded_state_dict(f"{prefix}{name}.", sharded_offsets, metadata))
+        return sharded
+
+
+class Weight(ShardedModule):
+    """Gives a parameter its Megatron name, such as `conv1d.weight`."""
+
+    def __init__(self, weight: nn.Parameter, tp_group: ProcessGroup | None) -> None:
+        super().__init__(tp_group)
+        self.weight = weight
+
+    def extra_repr(self) -> str:
+        return str(list(self.weight.shape))
+
+
+class Linear(Weight):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return linear(x, self.weight, residual=residual, accumulate_main_grad=has_main_grad(self.weight))
+
+
+def new_norm_weight(config: TransformerConfig, width: int, axis: int | None) -> nn.Parameter:
+    weight = new_parameter(config, [width], nn.init.ones_, axis)
+    vars(weight).update(is_rmsnorm_weight=True)
+    return weight
+
+
+class RMSNorm(Weight):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        # Megatron gives a final norm no process group; a weight that every rank holds whole needs none.
+        super().__init__(new_norm_weight(config, hidden_size, None), None)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)

@@ -1,0 +1,114 @@
+"""The language model: a HybridModel whose embedding gradient and output head are reproducible too."""
+
+import torch
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from ..layers.context import PassContext, describe_pass
+from ..layers.embedding import embed
+from ..layers.weights import has_main_grad
+from ..ops.batch import Batch
+from ..ops.checks import INTEGERS, check_tensor
+from ..ops.gemm import linear
+from ..ops.logprobs import token_logprobs
+from ..ops.logprobs.reference import IGNORED_TARGET
+from .config import ModelConfig
+from .groups import distributed, lone_groups
+
+# HybridModel asks for one, and uses it only for position embeddings, of which there are none.
+MAX_SEQUENCE_LENGTH = 2**31 - 1
+
+
+class GDPModel(HybridModel):
+    """Use `build_model` or `load_checkpoint`. `settings` override fields of the TransformerConfig."""
+
+    def __init__(self, model_config: ModelConfig, groups: ProcessGroupCollection, **settings: object) -> None:
+        super().__init__(
+            model_config.transformer_config(**settings),
+            model_config.stack_spec(),
+            vocab_size=model_config.padded_vocab_size,
+            max_sequence_length=MAX_SEQUENCE_LENGTH,
+            hybrid_layer_pattern=model_config.hybrid_layer_pattern,
+            pg_collection=groups,
+        )
+        self.model_config = model_config
+
+    @property
+    def output_weight(self) -> Tensor:
+        """[padded vocabulary, hidden]."""
+        return self.output_layer.weight
+
+    def hidden_states(self, tokens: Tensor, context: PassContext) -> Tensor:
+        """[rows] -> [rows, hidden] after the final norm. The ids are trusted, so that nothing waits for the GPU."""
+        check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
+        embedded = embed(tokens, self.embedding.word_embeddings.weight)
+        return self.decoder(embedded.unsqueeze(1), None, context).squeeze(1)
+
+    def logprobs(self, tokens: Tensor, targets: Tensor, batch: Batch, temperature: Tensor | None = None) -> Tensor:
+        """The training forward: fp32 [rows], the logprob of each row's target, and 0 where that is -100."""
+        return self._logprobs(tokens, targets, PassContext(batch), temperature)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        inference_context: PassContext | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+        loss_mask: Tensor | None = None,
+    ) -> Tensor:
+        """[b, s] -> each token's fp32 cross-entropy [b, s], or without `labels` the logits [b, s, vocab_size].
+
+        As in HybridModel, positions and `attention_mask` play no part, and applying `loss_mask` is up to the caller.
+        """
+        check_tensor("input_ids", input_ids, ["batch", "sequence"], INTEGERS, self.output_weight.device)
+        sequences, length = input_ids.shape
+        context = describe_pass(sequences, length, input_ids.device, inference_context, packed_seq_params)
+        if labels is not None:
+            check_tensor("labels", labels, input_ids.shape, INTEGERS, input_ids.device)
+            return -self._logprobs(input_ids.flatten(), labels.flatten(), context, None).view(sequences, length)
+        self._check_ids("input_ids", input_ids)
+        hidden = self.hidden_states(input_ids.flatten(), context)
+        logits = linear(hidden, self.output_weight, accumulate_main_grad=has_main_grad(self.output_weight))
+        return logits[:, : self.model_config.vocab_size].unflatten(0, (sequences, length))
+
+    def _logprobs(self, tokens: Tensor, targets: Tensor, context: PassContext, temperature: Tensor | None) -> Tensor:
+        check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
+        check_tensor("targets", targets, tokens.shape, INTEGERS, tokens.device)
+        self._check_ids("tokens", tokens)
+        self._check_ids("targets", targets.masked_fill(targets == IGNORED_TARGET, 0))
+        return token_logprobs(
+            self.hidden_states(tokens, context),
+            self.output_weight,
+            targets,
+            vocab_size=self.model_config.vocab_size,
+            temperature=temperature,
+            accumulate_main_grad=has_main_grad(self.output_weight),
+        )
+
+    def _check_ids(self, name: str, ids: Tensor) -> None:
+        """Waits for the GPU, except in a capture: there, a bad id would end the process with a device-side assert."""
+        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        size = self.model_config.vocab_size
+        outside = (ids < 0) | (ids >= size)
+        if outside.any():
+            raise ValueError(f"{name} has token id {int(ids[outside][0])}; expected ids from 0 to {size - 1}")
+
+
+def build_model(
+    config: ModelConfig, seed: int = 0, groups: ProcessGroupCollection | None = None, **settings: object
+) -> GDPModel:
+    """A model with random weights, on the current GPU if there is one. The caller's random state is left alone."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
+    with distributed(), torch.random.fork_rng(gpus):
+        groups = groups or lone_groups()
+        (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
+        # use_cpu_initialization makes Megatron draw on torch's default device, and not from its global RNG tracker.
+        with device:
+            return GDPModel(config, groups, use_cpu_initialization=True, **settings)
