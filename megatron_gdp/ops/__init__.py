@@ -1,1 +1,26 @@
 """Tensor functions. Each runs Triton kernels on CUDA tensors and their eager twins on CPU tensors."""
+
+from .batch import Batch
+from .gdp import gated_delta_product
+from .gemm import linear, matmul
+from .logprobs import token_logprobs
+from .mixer import MixerCache, MixerOptions, MixerShape, mixer_core
+from .norm import gated_rms_norm, rms_norm
+from .sampling import sample
+from .swiglu import swiglu
+
+__all__ = [
+    "Batch",
+    "MixerCache",
+    "MixerOptions",
+    "MixerShape",
+    "gated_delta_product",
+    "gated_rms_norm",
+    "linear",
+    "matmul",
+    "mixer_core",
+    "rms_norm",
+    "sample",
+    "swiglu",
+    "token_logprobs",
+]

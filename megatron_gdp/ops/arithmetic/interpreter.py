@@ -44,6 +44,13 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[tl.tensor], tl.ten
     return lambda x: tl.tensor(TensorHandle(function(_tensor(x.handle)).numpy(), tl.float32), x.type)
 
 
+def _sum(reduction: Any, x: tl.tensor) -> tl.tensor:
+    # numpy starts a sum from +0, and so would lose the sign of -0 + -0.
+    data = x.handle.data
+    start = -0.0 if data.dtype.kind == "f" else 0
+    return reduction.to_tensor(np.sum(data, reduction.axis, keepdims=reduction.keep_dims, initial=start), x.dtype)
+
+
 def _patch_tensor(tensor: Any, scope: Any) -> None:
     _stock_patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -63,6 +70,7 @@ def interpreting() -> Iterator[None]:
         (backend, "interpreted", True),
         (InterpreterBuilder, "create_dot", _dot),
         (InterpreterBuilder, "cast_impl", _cast),
+        (interpreter.ReduceOps, "sum", _sum),
         (InterpretedFunction, "__call__", _call_device_function),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (tl.target_info, "cuda_capability_geq", lambda *_: False),

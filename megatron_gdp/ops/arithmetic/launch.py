@@ -46,3 +46,18 @@ def await_inputs() -> None:
     if tl.target_info.cuda_capability_geq(9, 0):
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, elements: tl.tensor) -> None:
+    """Start moving a run of whole, aligned 16 bytes into L2."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [pointer.to(tl.int64), elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -1,0 +1,196 @@
+"""One launch activates v, k, q and the gates, for spans of a prefill or for the steps of many requests."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arithmetic import device
+from ..arithmetic.launch import await_inputs, launch
+from ..gdp.layout import Geometry, Memory, Stream
+from ..segments.kernel import load_span, prefill_part, step_part
+from . import channels as shared
+from .layout import Front, Weights
+
+SPAN_SETTINGS = {"TILE": 1024, "num_warps": 4, "STAGES": 3}
+STEP_SETTINGS = {"TILE": 512, "num_warps": 4, "STAGES": 1}
+GATE_TOKENS = tl.constexpr(8)
+
+
+@triton.jit
+def recall(
+    history: tl.tensor, position: tl.tensor, inside: tl.tensor, F: tl.constexpr, HISTORY: tl.constexpr
+) -> tl.tensor:
+    pointers = history + (position + HISTORY) % HISTORY * (F.b - F.v)
+    return tl.load(pointers, mask=inside & (position >= 0), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def activate_vectors(
+    span: tuple,
+    tile: tl.tensor,
+    projected: tl.tensor,
+    weight: tl.tensor,
+    history: tl.tensor,
+    out: tl.tensor,
+    ring: tl.tensor,
+    F: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    RING: tl.constexpr,
+    HISTORY: tl.constexpr,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Columns FIRST to END of the projection, as vectors of WIDTH."""
+    start, count, before, remaining, slot, position, kept_from = span
+    channels, inside = shared.tile_channels(tile, END - FIRST, WIDTH, PADDED, TILE)
+    x = projected + start * F.width + FIRST + channels
+    if weight is not None:
+        taps = shared.load_taps(weight + (FIRST - F.v) * 4, channels, inside)
+        if history is not None and before == 0:
+            past = history + slot * (HISTORY * (F.b - F.v)) + (FIRST - F.v) + channels
+            window = (
+                recall(past, position - 3, inside, F, HISTORY),
+                recall(past, position - 2, inside, F, HISTORY),
+                recall(past, position - 1, inside, F, HISTORY),
+            )
+        else:
+            window = shared.load_window(x, before, inside, F.width)
+    upcoming = tl.load(x, mask=inside, other=0.0)
+    for token in tl.range(count, num_stages=STAGES):
+        mixed = upcoming.to(tl.float32)
+        upcoming = tl.load(x + (token + 1) * F.width, mask=inside & (token + 1 < count), other=0.0)
+        if weight is not None:
+            mixed, window = shared.convolve(window, mixed, taps), (window[1], window[2], mixed)
+        active = device.silu(mixed)
+        if F.v != FIRST:
+            active *= shared.inverse_length(active)
+        if out is not None:
+            tl.store(out + (start + token) * (END - FIRST) + channels, active, mask=inside)
+        if ring is not None:
+            place = slot * RING + (position + token) % RING
+            tl.store(ring + place * (END - FIRST) + channels, active, mask=inside & (position + token >= kept_from))
+    if history is not None and before == 0:
+        # The one program that read the history rewrites it, so no other can race with it.
+        tl.debug_barrier()
+        for token in tl.range(tl.maximum(remaining - HISTORY, 0), remaining, num_stages=1):
+            place = slot * HISTORY + (position + token) % HISTORY
+            latest = tl.load(x + token * tl.full((), F.width, tl.int64), mask=inside)
+            tl.store(history + place * (F.b - F.v) + (FIRST - F.v) + channels, latest, mask=inside)
+
+
+@triton.jit
+def store_gate(
+    gate: tl.tensor,
+    span: tuple,
+    token: tl.tensor,
+    out: tl.tensor,
+    ring: tl.tensor,
+    WIDTH: tl.constexpr,
+    RING: tl.constexpr,
+) -> None:
+    start, count, _, _, slot, position, kept_from = span
+    column = tl.arange(0, gate.shape[1])[None, :]
+    inside = (token < count) & (column < WIDTH)
+    if out is not None:
+        tl.store(out + (start + token) * WIDTH + column, gate, mask=inside)
+    if ring is not None:
+        place = slot * RING + (position + token) % RING
+        tl.store(ring + place * WIDTH + column, gate, mask=inside & (position + token >= kept_from))
+
+
+@triton.jit(do_not_specialize=["max_step"])
+def activate_kernel(
+    segments: tl.tensor,
+    blocks: tl.tensor,
+    projected: tl.tensor,
+    weight: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    k_ring: tl.tensor,
+    v_ring: tl.tensor,
+    g_ring: tl.tensor,
+    beta_ring: tl.tensor,
+    history: tl.tensor,
+    max_step: tl.tensor,
+    S: tl.constexpr,
+    F: tl.constexpr,
+    RING: tl.constexpr,
+    HISTORY: tl.constexpr,
+    V_TILES: tl.constexpr,
+    K_TILES: tl.constexpr,
+    Q_TILES: tl.constexpr,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = V_TILES + K_TILES + Q_TILES + 1
+    index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+    await_inputs()
+    if blocks is None:
+        start, count, slot, position, _, _ = step_part(segments, index, max_step, S.chunk_tokens)
+        span = (start, count, 0, count, slot, position, 0)
+    else:
+        start, count, segment = load_span(blocks, index)
+        first, total, slot, position = prefill_part(segments, segment, max_step, S.chunk_tokens)
+        before, open_chunk = (start - first).to(tl.int32), (position + total) // S.chunk_tokens * S.chunk_tokens
+        span = (start, count, before, total - before, slot, position + before, open_chunk)
+    if count == 0 or slot < 0:
+        return
+    if tile < V_TILES:
+        activate_vectors(
+            span, tile, projected, weight, history, v, v_ring,
+            F, F.v, F.k, S.value_dim, F.value_tile, RING, HISTORY, TILE, STAGES,
+        )  # fmt: skip
+    elif tile < V_TILES + K_TILES:
+        activate_vectors(
+            span, tile - V_TILES, projected, weight, history, k, k_ring,
+            F, F.k, F.q, S.key_dim, S.key_tile, RING, HISTORY, TILE, STAGES,
+        )  # fmt: skip
+    elif tile < TILES - 1:
+        activate_vectors(
+            span, tile - V_TILES - K_TILES, projected, weight, history, q, None,
+            F, F.q, F.b, S.key_dim, S.key_tile, RING, HISTORY, TILE, STAGES,
+        )  # fmt: skip
+    else:
+        head, column = tl.arange(0, F.head_tile)[None, :], tl.arange(0, F.beta_tile)[None, :]
+        for done in tl.range(0, count, GATE_TOKENS, num_stages=1):
+            token = done + tl.arange(0, GATE_TOKENS)[:, None]
+            row = projected + (start + token) * F.width
+            b = tl.load(row + F.b + column, mask=(token < count) & (column < F.a - F.b), other=0.0).to(tl.float32)
+            decay = tl.zeros((GATE_TOKENS, F.head_tile), tl.float32)
+            if a_log is not None:
+                rate, bias = shared.load_decay(a_log, dt_bias, head, S.heads)
+                a = tl.load(row + F.a + head, mask=(token < count) & (head < S.heads), other=0.0).to(tl.float32)
+                decay = rate * device.softplus(a + bias)
+                decay = tl.where(decay < -F.decay_floor, -F.decay_floor, decay)
+            store_gate(device.sigmoid(b) * F.max_beta, span, token, beta, beta_ring, F.a - F.b, RING)
+            store_gate(decay, span, token, g, g_ring, S.heads, RING)
+
+
+def forward(
+    segments: Tensor,
+    blocks: Tensor | None,
+    projected: Tensor,
+    weights: Weights,
+    out: Stream,
+    memory: Memory | None,
+    history: Tensor | None,
+    max_step: int,
+    shape: Geometry,
+    at: Front,
+) -> None:
+    options = STEP_SETTINGS if blocks is None else SPAN_SETTINGS
+    tiles = shared.tile_counts(shape, at, options["TILE"])
+    outputs = (out.q, None, None, None, None) if blocks is None else out
+    rings = (None,) * 4 if memory is None else memory[2:]
+    sizes = (0 if memory is None else memory.ring, 0 if history is None else history.shape[1])
+    grid = (len(segments if blocks is None else blocks) * (sum(tiles) + 1),)
+    arguments = (segments, blocks, projected, *weights, *outputs, *rings, history, max_step, shape, at, *sizes, *tiles)
+    launch(activate_kernel, grid, *arguments, early=blocks is None, **options)

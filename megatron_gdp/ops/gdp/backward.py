@@ -1,0 +1,32 @@
+"""The backward's four kernels in order. backward_reference.py explains the method."""
+
+import torch
+from torch import Tensor
+
+from .layout import Geometry, Saved, Stream
+from .pair_gradients import pair_gradients
+from .prepare import prepare
+from .reverse_scan import reverse_scan
+from .state_gradients import state_gradients
+
+
+def backward(
+    segments: Tensor,
+    blocks: Tensor,
+    stream: Stream,
+    saved: Saved,
+    out_grad: Tensor,
+    final_grad: Tensor | None,
+    shape: Geometry,
+    scale: float,
+    initial: bool,
+) -> tuple[Stream, Tensor | None]:
+    initial_grad = stream.g.new_empty(len(segments), shape.heads, shape.value_dim, shape.key_dim) if initial else None
+    prepared = prepare(blocks, stream, shape, scale, backward=True)
+    saved_grads = reverse_scan(segments, blocks, stream, prepared, out_grad, final_grad, initial_grad, shape)
+    marks = prepared.marks
+    del prepared  # its memory serves the gradients
+    grads = Stream(*map(torch.empty_like, stream))
+    pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)
+    state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape, scale)
+    return grads, initial_grad

@@ -1,0 +1,127 @@
+"""The checked, differentiable entry point."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..batch import Batch
+from ..checks import FLOATS, HALF, check_tensor
+from ..norm import rms_norm
+from . import twins
+from .layout import HEAD_DIM_MULTIPLE, L2_EPS, Geometry, Saved, Stream, check_sizes, geometry
+
+
+def dense(x: Tensor) -> Tensor:
+    """x in the contiguous, aligned form that the kernels read."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+class GatedDeltaProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        segments: Tensor,
+        shape: Geometry,
+        scale: float,
+        final: bool,
+        save: bool,
+        initial: Tensor | None,
+        *inputs: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        stream = Stream(*map(dense, inputs))
+        blocks = twins.plan_blocks(segments, len(stream.q), 0, shape)
+        initial = None if initial is None else dense(initial)
+        out, state, saved = twins.forward(segments, blocks, stream, initial, shape, scale, final, save)
+        ctx.save_for_backward(segments, blocks, *stream, *(saved or ()))
+        ctx.shape, ctx.scale = shape, scale
+        return out, state
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor, final_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        segments, blocks, *inputs, states, residuals = ctx.saved_tensors
+        final_grad = None if final_grad is None else dense(final_grad)
+        kept = (segments, blocks, Stream(*inputs), Saved(states, residuals))
+        grads, initial_grad = twins.backward(
+            *kept, dense(out_grad), final_grad, ctx.shape, ctx.scale, ctx.needs_input_grad[5]
+        )
+        return None, None, None, None, None, initial_grad, *grads
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    width = x.shape[-1]
+    return rms_norm(x, torch.full((width,), width**-0.5, dtype=torch.float32, device=x.device), L2_EPS / width)
+
+
+def pad_heads(x: Tensor, axes: int = 1) -> Tensor:
+    """Zeros up to a width that the kernels take; they change no sum."""
+    padding = [side for size in reversed(x.shape[-axes:]) for side in (0, -size % HEAD_DIM_MULTIPLE)]
+    return F.pad(x, padding) if any(padding) else x
+
+
+def gated_delta_product(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    num_householder: int = 3,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    max_beta: float = 2.0,
+) -> tuple[Tensor, Tensor | None]:
+    """Per token: S <- exp(g) S; `num_householder` (M) times S <- S + k (x) beta (v - S^T k); o = scale S^T q.
+
+    q is [B, T, G, K], k [B, T * M, G, K] and v [B, T * M, H, V], all bf16 or all fp16, with G dividing H. g [B, T, H]
+    is the log decay, or None for none, and beta is [B, T * M, H]. `cu_seqlens` [N + 1] packs N sequences into B = 1.
+    States are [N, H, K, V]. `scale` defaults to K^-0.5. Returns o [B, T, H, V] and the fp32 final state or None.
+
+    Resuming from a returned state keeps the bits only after a multiple of 32 // M tokens. `max_beta` = 1 promises
+    that no beta is larger, and selects a faster arithmetic with other bits.
+    """
+    check_tensor("q", q, ["batch", "tokens", "groups", "key_dim"], HALF)
+    check_tensor("v", v, ["batch", "tokens * num_householder", "heads", "value_dim"], [q.dtype], q.device)
+    (batch, tokens, groups, key_dim), (heads, value_dim) = q.shape, v.shape[2:]
+    check_sizes(heads, groups, key_dim, value_dim, num_householder)
+    rows = tokens * num_householder
+    check_tensor("k", k, [batch, rows, groups, key_dim], [q.dtype], q.device)
+    check_tensor("v", v, [batch, rows, heads, value_dim])
+    check_tensor("beta", beta, [batch, rows, heads], FLOATS, q.device)
+    g = q.new_zeros(batch, tokens, heads, dtype=torch.float32) if g is None else g
+    check_tensor("g", g, [batch, tokens, heads], FLOATS, q.device)
+    scale = key_dim**-0.5 if scale is None else float(scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale is {scale}; expected a finite number or None")
+    if not 0 < max_beta <= 2:
+        raise ValueError(f"max_beta is {max_beta}; expected a number in (0, 2]")
+    if cu_seqlens is not None and batch != 1:
+        raise ValueError(f"cu_seqlens needs sequences packed in one row, but q has a batch of {batch}")
+    sequences = (
+        Batch.uniform(batch, tokens, q.device) if cu_seqlens is None else Batch.packed(cu_seqlens, tokens, q.device)
+    )
+    if initial_state is not None:
+        check_tensor(
+            "initial_state", initial_state, [len(sequences.segments), heads, key_dim, value_dim], FLOATS, q.device
+        )
+        initial_state = pad_heads(initial_state.float(), 2).mT
+
+    if use_qk_l2norm_in_kernel:
+        q, k = l2_norm(q), l2_norm(k)
+    inputs = [x.flatten(0, 1) for x in (pad_heads(q), pad_heads(k), pad_heads(v), g.float(), beta.float())]
+    shape = geometry(heads, groups, inputs[0].shape[-1], inputs[2].shape[-1], num_householder, max_beta > 1)
+    save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (initial_state, *inputs))
+    out, state = GatedDeltaProduct.apply(
+        sequences.segments, shape, scale, output_final_state, save, initial_state, *inputs
+    )
+    if state is not None:
+        state = state[:, :, :value_dim, :key_dim].mT.contiguous()
+    return out[..., :value_dim].unflatten(0, (batch, tokens)).contiguous(), state

@@ -1,0 +1,97 @@
+"""The gradients that come from pairs of rows inside a block: all of v's and beta's, and part of the others."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arithmetic import device
+from ..arithmetic.launch import launch
+from ..segments.kernel import load_span
+from . import block, chunk, settings
+from .chunk import across, down
+from .layout import BLOCK_ROWS, Geometry, Stream
+
+
+@triton.jit(do_not_specialize=["block_count"])
+def pair_gradients_kernel(
+    blocks: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    out_grad: tl.tensor,
+    marks: tl.tensor,
+    residuals: tl.tensor,
+    update_grads: tl.tensor,
+    link_grads: tl.tensor,
+    score_grads: tl.tensor,
+    v_grad: tl.tensor,
+    g_grad: tl.tensor,
+    beta_grad: tl.tensor,
+    block_count: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    index, group = tl.program_id(0) // S.groups, tl.program_id(0) % S.groups
+    start, count, _segment = load_span(blocks, index)
+    if count == 0:
+        return
+    row, token = tl.arange(0, chunk.BLOCK_ROWS), tl.arange(0, S.block_query_tile)
+    rows, live, row_token = block.places(count, S)
+    queries, keys = block.load_inputs(q, k, start, count, group, S)
+    key_products, query_products = tl.dot(keys, tl.trans(keys)), tl.dot(keys, tl.trans(queries))
+    row_before = row_token[:, None] < token[None, :]
+    link_sum, score_sum = tl.zeros_like(key_products), tl.zeros_like(query_products)
+    for member in tl.range(S.group_heads, num_stages=STAGES):
+        head = group * S.group_heads + member
+        at, first_row = head.to(tl.int64) * block_count + index, start * S.householder * S.heads + head
+        beta, row_decay, token_decay, _total = block.load_marks(marks, at, S)
+        links, scores = tl.zeros_like(key_products), tl.zeros_like(query_products)
+        for tile in tl.static_range(S.value_tiles):
+            channels = tile * chunk.VALUE_TILE + tl.arange(0, chunk.VALUE_TILE)
+            residual, update = (
+                block.load_rows(residuals, at, channels, S),
+                block.load_rows(update_grads, at, channels, S),
+            )
+            links = tl.dot(update, tl.trans(residual), links)
+            scores = tl.dot(residual, tl.trans(block.load_out_grads(out_grad, start, count, head, channels, S)), scores)
+            pointers, mask = chunk.vectors_at(
+                v_grad + first_row * S.value_dim, rows, live, channels, S.heads, S.value_dim
+            )
+            tl.store(pointers, update.to(tl.float32) * beta[:, None], mask=mask)
+        # Sums with one term that is not zero are exact in any order.
+        diagonal = tl.sum(tl.where(row[:, None] == row[None, :], links, 0.0), 1)
+        tl.store(beta_grad + first_row + rows * S.heads, diagonal, mask=live)
+        links = links * chunk.fade_between(down(row_decay), across(row_decay)) * (-beta[:, None] * beta[None, :])
+        links = tl.where(row[:, None] > row[None, :], links, 0.0)
+        scores = scores * chunk.fade_between(across(token_decay), down(row_decay)) * (beta * scale)[:, None]
+        scores = tl.where(row_token[:, None] <= token[None, :], scores, 0.0)
+        link_sum, score_sum = link_sum + links, score_sum + scores
+        by_reader = tl.dot((links * key_products).to(tl.bfloat16), block.indicator(row_before))
+        by_writer = tl.dot((scores * query_products).to(tl.bfloat16), block.indicator(token[:, None] >= token[None, :]))
+        straddling = device.column_sum(tl.where(row_before, by_writer, by_reader))
+        tl.store(g_grad + (start + token) * S.heads + head, straddling, mask=token < count)
+    link_pointers, score_pointers = block.pairs_at(link_grads, score_grads, S)
+    tl.store(link_pointers, link_sum + tl.trans(link_sum))
+    tl.store(score_pointers, score_sum)
+
+
+def pair_gradients(
+    blocks: Tensor,
+    stream: Stream,
+    out_grad: Tensor,
+    marks: Tensor | None,
+    residuals: Tensor,
+    update_grads: Tensor,
+    grads: Stream,
+    shape: Geometry,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Write v, g and beta of `grads`, and return the gradients of each block's k.k and k.q."""
+    programs = len(blocks) * shape.groups
+    pairs = (
+        out_grad.new_empty(programs, BLOCK_ROWS, BLOCK_ROWS),
+        out_grad.new_empty(programs, BLOCK_ROWS, shape.block_query_tile),
+    )
+    arguments = (blocks, stream.q, stream.k, out_grad, marks, residuals, update_grads, *pairs, *grads[2:], len(blocks))
+    launch(pair_gradients_kernel, (programs,), *arguments, scale, shape, **settings.pair_gradients(shape))
+    return pairs

@@ -1,0 +1,137 @@
+"""Convolution, gates, recurrence and gated norm, for whole sequences or from a cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import convolution
+from ..batch import Batch, Column
+from ..checks import FLOATS, HALF, check_tensor
+from ..convolution.layout import TAPS, Front, Weights, front
+from ..gdp import twins as gdp
+from ..gdp.layout import Geometry, Saved, Stream
+from ..gdp.op import dense
+from ..norm import gated_norm_backward, gated_norm_forward
+from .config import MixerCache, MixerOptions, MixerShape
+
+NO_FLOOR = 1e30  # finite, so that a floored decay times its zero gradient is zero
+
+
+class Plan(NamedTuple):
+    shape: Geometry
+    at: Front
+    scale: float
+    norm: tuple[int, float, bool]
+
+    @classmethod
+    def of(cls, shape: MixerShape, options: MixerOptions) -> "Plan":
+        geometry = shape.geometry(precise=options.negative_eigenvalues)
+        at = front(
+            geometry,
+            2.0 if options.negative_eigenvalues else 1.0,
+            min(float(options.decay_floor or NO_FLOOR), NO_FLOOR),
+        )
+        norm_group = shape.value_dim if options.norm_per_head else shape.inner_width // shape.groups
+        return cls(geometry, at, shape.key_dim**-0.5, (norm_group, options.norm_eps, options.norm_before_gate))
+
+
+class WholeSequences(torch.autograd.Function):
+    """One node, so that every kernel writes its own columns of one gradient of the projection."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        segments: Tensor,
+        plan: Plan,
+        save: bool,
+        projected: Tensor,
+        norm_weight: Tensor,
+        *weights: Tensor | None,
+    ) -> Tensor:
+        shape, at = plan.shape, plan.at
+        blocks = gdp.plan_blocks(segments, len(projected), 0, shape)
+        stream = Stream.empty(len(projected), shape, projected.dtype, projected.device)
+        convolution.forward(segments, blocks, projected, Weights(*weights), stream, None, None, 0, shape, at)
+        out, _, saved = gdp.forward(segments, blocks, stream, None, shape, plan.scale, False, save)
+        ctx.save_for_backward(segments, blocks, projected, norm_weight, out, *weights, *stream, *(saved or ()))
+        ctx.plan = plan
+        return gated_norm_forward(out.flatten(1), projected[:, : at.v], norm_weight, *plan.norm)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        segments, blocks, projected, norm_weight, out, *rest = ctx.saved_tensors
+        weights, stream, saved = Weights(*rest[:3]), Stream(*rest[3:8]), Saved(*rest[8:])
+        shape, at, scale, norm = ctx.plan
+        projected_grad = torch.empty_like(projected)
+        out_grad, norm_grad = gated_norm_backward(
+            dense(grad), out.flatten(1), projected[:, : at.v], norm_weight, projected_grad[:, : at.v], *norm
+        )
+        grads, _ = gdp.backward(segments, blocks, stream, saved, out_grad.view_as(out), None, shape, scale, False)
+        weight_grads = convolution.backward(segments, projected, weights, grads, projected_grad, shape, at)
+        return None, None, None, projected_grad, norm_grad, *weight_grads
+
+
+def continue_sequences(projected: Tensor, weights: Weights, plan: Plan, batch: Batch, cache: MixerCache) -> Tensor:
+    """The recurrence's output. Steps run first: they bring each prefill to a chunk boundary."""
+    shape, at, scale, _ = plan
+    segments, max_step, rows = batch.segments, batch.max_step, len(projected)
+    stream = Stream.empty(rows, shape, projected.dtype, projected.device)
+    out = projected.new_empty(rows, shape.heads, shape.value_dim)
+    kept = (cache.memory, None if weights.conv is None else cache.history, max_step, shape, at)
+    convolution.forward(segments, None, projected, weights, stream, *kept)
+    gdp.step(segments, stream.q, out, cache.memory, max_step, shape, scale)
+    if batch.has_prefill:
+        blocks = gdp.plan_blocks(segments, rows, max_step, shape)
+        convolution.forward(segments, blocks, projected, weights, stream, *kept)
+        gdp.prefill(segments, blocks, stream, out, cache.memory, max_step, shape, scale)
+    return out
+
+
+def mixer_core(
+    projected: Tensor,
+    conv_weight: Tensor | None,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    norm_weight: Tensor,
+    shape: MixerShape,
+    options: MixerOptions,
+    batch: Batch,
+    cache: MixerCache | None = None,
+) -> Tensor:
+    """[rows, z | v | k | q | b | a] -> [rows, H * V], with the same bits however the sequences are cut into passes.
+
+    Without a cache the segments are whole sequences and the result is differentiable. With one, nothing waits for the
+    GPU, so the segment table is trusted. No `conv_weight` means no convolution; no `a_log` and `dt_bias`, no decay.
+    """
+    check_tensor("projected", projected, ["rows", shape.projection_width], HALF)
+    device = projected.device
+    check_tensor("norm_weight", norm_weight, [shape.inner_width], FLOATS, device)
+    check_tensor("batch.segments", batch.segments, ["segments", len(Column)], [torch.int32], device)
+    if conv_weight is not None:
+        check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], FLOATS, device)
+    if (a_log is None) != (dt_bias is None):
+        raise ValueError("a_log and dt_bias must both be tensors, or both be None for no decay")
+    for name, tensor in (("a_log", a_log), ("dt_bias", dt_bias)):
+        if tensor is not None:
+            check_tensor(name, tensor, [shape.heads], [torch.float32], device)
+    weights = Weights(*(None if x is None else x.contiguous() for x in (conv_weight, a_log, dt_bias)))
+    plan, projected = Plan.of(shape, options), projected.contiguous()
+    if not batch.segments.is_contiguous():
+        raise ValueError(f"batch.segments has strides {batch.segments.stride()}; expected a contiguous table")
+    if cache is None:
+        save = torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (projected, norm_weight, *weights)
+        )
+        return WholeSequences.apply(batch.segments, plan, save, projected, norm_weight, *weights)
+
+    if cache.shape != shape:
+        raise ValueError(f"cache was allocated for {cache.shape}; expected {shape}")
+    check_tensor("cache", cache.history, None, [projected.dtype], device)
+    if batch.max_step > cache.max_step:
+        raise ValueError(f"batch.max_step is {batch.max_step}; the cache was allocated for at most {cache.max_step}")
+    with torch.no_grad():
+        out = continue_sequences(projected, weights, plan, batch, cache)
+        return gated_norm_forward(out.flatten(1), projected[:, : plan.at.v], norm_weight, *plan.norm)
