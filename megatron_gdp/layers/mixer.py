@@ -15,6 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
 
 from ..ops.checks import check_tensor
+from ..ops.convolution.layout import TAPS
 from ..ops.mixer import MixerOptions, MixerShape, mixer_core
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
@@ -30,13 +31,12 @@ from .weights import (
     new_parameter,
 )
 
-CONV_TAPS = 4
 MAX_DECAY_RATE = 16.0
 TIME_STEPS = (1e-3, 0.1)
 
 
 def _initialize_conv(weight: Tensor) -> None:
-    weight.uniform_(-(CONV_TAPS**-0.5), CONV_TAPS**-0.5)
+    weight.uniform_(-(TAPS**-0.5), TAPS**-0.5)
 
 
 def _initialize_a_log(a_log: Tensor) -> None:
@@ -96,9 +96,7 @@ class GDPMixer(ShardedModule):
         )
         parameter = functools.partial(new_parameter, config)
         self.in_proj = Linear(parameter([shape.projection_width, d_model], config.init_method, 0), tp)
-        self.conv1d = (
-            Weight(parameter([shape.conv_width, 1, CONV_TAPS], _initialize_conv, 0), tp) if convolution else None
-        )
+        self.conv1d = Weight(parameter([shape.conv_width, 1, TAPS], _initialize_conv, 0), tp) if convolution else None
         self.dt_bias = _decay_parameter(config, _initialize_dt_bias) if decay else None
         self.A_log = _decay_parameter(config, _initialize_a_log) if decay else None
         self.norm = Weight(new_norm_weight(config, shape.inner_width, 0), tp)
@@ -156,7 +154,7 @@ class GDPLayer(ShardedModule):
         **placement: object,
     ) -> None:
         super().__init__(pg_collection.tp)
-        self.layer_number = layer_number
+        self.config, self.layer_number = config, layer_number
         self.norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
         self.mixer = build_module(
             mixer, config, d_model=config.hidden_size, layer_number=layer_number, pg_collection=pg_collection

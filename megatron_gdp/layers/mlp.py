@@ -41,7 +41,7 @@ class MLPLayer(ShardedModule):
         self, config: TransformerConfig, layer_number: int, pg_collection: ProcessGroupCollection, **placement: object
     ) -> None:
         super().__init__(pg_collection.tp)
-        self.layer_number = layer_number
+        self.config, self.layer_number = config, layer_number
         self.pre_mlp_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
         self.mlp = SwiGLU(config, pg_collection)
 

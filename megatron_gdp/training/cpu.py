@@ -1,0 +1,34 @@
+"""What Megatron's data parallelism, schedule and optimizer need in order to run without a GPU."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The optimizer tells dtypes apart by names such as torch.cuda.FloatTensor."""
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@contextlib.contextmanager
+def cpu_as_cuda() -> Iterator[None]:
+    with (
+        mock.patch.multiple(torch.cuda, current_device=lambda: torch.device("cpu"), current_stream=lambda: None),
+        mock.patch.multiple(torch, **{name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros")}),
+        mock.patch.object(Tensor, "type", _type),
+    ):
+        yield

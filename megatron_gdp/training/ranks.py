@@ -1,0 +1,48 @@
+"""This process's place in the job, and starting and stopping torch.distributed and Megatron's groups."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from .cpu import cpu_as_cuda
+
+
+def world_size() -> int:
+    """What torchrun says, or 1 under plain Python."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextlib.contextmanager
+def join_job() -> Iterator[ProcessGroupCollection]:
+    """NCCL on GPUs, or else gloo. Leaves once every rank has come this far."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    # One algorithm fixes the order of a reduction. A job on one machine needs no port that others can reach.
+    defaults = {"NCCL_ALGO": "Ring"}
+    if local_ranks == world_size():
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, defaults | dict(os.environ)))
+        if not torch.cuda.is_available():
+            stack.enter_context(cpu_as_cuda())
+        elif local_ranks > torch.cuda.device_count():
+            raise ValueError(
+                f"--nproc-per-node is {local_ranks}; expected at most {torch.cuda.device_count()}, the GPUs"
+            )
+        else:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        if world_size() == 1:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend)
+        stack.callback(dist.destroy_process_group)
+        stack.callback(parallel_state.destroy_model_parallel)
+        groups = parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+        dist.barrier()
+        yield groups
