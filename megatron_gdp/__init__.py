@@ -1,1 +1,16 @@
 """Gated delta product models whose training, prefill, decode and speculation give the same bits."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .inference import LLM, SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that importing megatron_gdp.ops imports no Megatron.
+    if name in __all__:
+        return getattr(importlib.import_module(".inference", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

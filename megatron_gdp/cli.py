@@ -1,0 +1,104 @@
+"""The `megatron-gdp` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import tyro
+
+from .determinism.command import Check
+
+BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Continue a prompt, and print the text as it comes."""
+
+    model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A checkpoint, or the --out folder of a training run."""
+    prompt: str = "The"
+    """The text to continue. It is printed first."""
+    max_tokens: int = 256
+    """The most tokens to add."""
+    temperature: float = 0.8
+    """0 takes the most likely token."""
+    top_k: int = 0
+    """Draw from this many tokens; 0 keeps all."""
+    top_p: float = 1.0
+    """Draw from the most likely tokens that hold this share of the probability."""
+    seed: int | None = None
+    """Repeats an earlier run. By default one is drawn, and printed at the end."""
+    stop: tuple[str, ...] = ()
+    """End before any of these strings."""
+    drafter: Literal["ngram"] | None = None
+    """Guess tokens ahead. The text stays the same."""
+    num_speculative_tokens: int = 3
+    """Drafts in each step."""
+    max_context: int = 8192
+    """The most tokens that prompt and output may hold together."""
+
+    def run(self) -> int:
+        # Imported here so that --help does not wait for PyTorch.
+        from .inference import LLM, SamplingParams
+
+        try:
+            params = SamplingParams(
+                max_tokens=self.max_tokens,
+                temperature=self.temperature,
+                top_k=self.top_k,
+                top_p=self.top_p,
+                seed=self.seed,
+                stop=self.stop,
+            )
+            llm = LLM(
+                self.model,
+                drafter=self.drafter,
+                num_speculative_tokens=self.num_speculative_tokens,
+                max_requests=1,
+                max_context=self.max_context,
+            )
+            deltas = llm.stream([self.prompt], params)
+        except (OSError, ValueError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_USAGE
+        print(self.prompt, end="", flush=True)
+        for delta in deltas:
+            print(delta.text, end="", flush=True)
+        print(flush=True)
+        print(f"[{llm.stats.generated_tokens} tokens, {delta.finish_reason}, seed {delta.seed}]", file=sys.stderr)
+        return 0
+
+
+@dataclass(frozen=True)
+class Determinism:
+    """Check that the kernels give the bits of their references."""
+
+    # tyro makes subcommands only from a union, so the second member is a hidden one.
+    command: Annotated[Check, tyro.conf.subcommand("check")] | Annotated[None, tyro.conf.Suppress]
+    """What to do."""
+
+    def run(self) -> int:
+        assert self.command is not None
+        return self.command.run()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command = tyro.extras.subcommand_cli_from_dict(
+        {"generate": Generate, "determinism": Determinism},
+        prog="megatron-gdp",
+        description="Gated delta product models. Train one with torchrun -m megatron_gdp.training.",
+        args=arguments,
+        config=(tyro.conf.OmitSubcommandPrefixes, tyro.conf.OmitArgPrefixes),
+    )
+    try:
+        return command.run()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes stdout once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE

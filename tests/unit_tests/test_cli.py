@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_gdp import LLM, SamplingParams
+from megatron_gdp.cli import main
+from megatron_gdp.models import ByteTokenizer, build_model, preset, save_checkpoint
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli") / "model"
+    save_checkpoint(build_model(preset("tiny")), ByteTokenizer(), folder)
+    return str(folder)
+
+
+def test_generate_prints_the_text_of_the_api(checkpoint, capsys):
+    [wanted] = LLM(checkpoint, max_requests=1).generate("Hi", SamplingParams(max_tokens=9, temperature=0.8, seed=5))
+    capsys.readouterr()
+    assert main(["generate", checkpoint, "--prompt=Hi", "--max-tokens=9", "--seed=5", "--drafter=ngram"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == f"Hi{wanted.text}\n"
+    assert printed.err.endswith("[9 tokens, length, seed 5]\n")
+
+
+def test_a_mistake_is_one_line(checkpoint, tmp_path, capsys):
+    for arguments, message in [
+        (["generate", str(tmp_path)], "is not a checkpoint"),
+        (["generate", checkpoint, "--top-p=2"], "top_p is 2.0"),
+        (["generate", checkpoint, "--prompt", ""], "is empty"),
+        (["determinism", "check", "--workers=0"], "--workers is 0"),
+    ]:
+        assert main(arguments) == 2
+        printed = capsys.readouterr()
+        assert printed.out == "" and message in printed.err and printed.err.count("\n") == 1
+
+
+def test_help_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "megatron_gdp", "--help"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    assert "generate" in done.stdout and "determinism" in done.stdout
+    assert not {"torch", "megatron"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
