@@ -13,13 +13,13 @@ from ..segments.kernel import load_span, plan_spans, prefill_part
 from . import channels as shared
 from .layout import GRADIENT_SPAN, TAPS, Front, Weights, channel_major
 
-SETTINGS = {"TILE": 512, "num_warps": 4, "STAGES": 3}
+SETTINGS = {"TILE": 512, "num_warps": 4, "AHEAD": 4}
 SPAN = tl.constexpr(GRADIENT_SPAN)
 
 
 @triton.jit
 def vector_gradients(
-    span: tuple,
+    span: tl.tuple,
     tile: tl.tensor,
     projected: tl.tensor,
     weight: tl.tensor,
@@ -32,7 +32,7 @@ def vector_gradients(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Columns FIRST to END. An input's gradient is known LAG tokens later, so the walk runs that far past the span."""
     LAG: tl.constexpr = 0 if weight is None else 3
@@ -45,29 +45,34 @@ def vector_gradients(
     if weight is not None:
         taps = shared.load_taps(weight + (FIRST - F.v) * 4, channels, inside)
         window = shared.load_window(x, before, inside & (count > 0), F.width)
-    for token in tl.range(tl.where(count > 0, count + LAG, 0), num_stages=STAGES):
-        newest = tl.load(x + token * F.width, mask=inside & (token < remaining), other=0.0).to(tl.float32)
-        grad = tl.load(active_grad + token * (END - FIRST), mask=inside & (token < remaining), other=0.0).to(tl.float32)
-        mixed = newest if weight is None else shared.convolve(window, newest, taps)
-        if F.v != FIRST:
-            active = device.silu(mixed)
-            scale = shared.inverse_length(active)
-            unit = active * scale
-            grad = (grad - unit * device.row_sum(grad * unit)[:, None]) * scale
-        grad *= device.silu_slope(mixed)
-        if weight is not None:
-            if token >= remaining:
-                grad = zero
-            if token < count:
+    end = tl.where(count > 0, count + LAG, 0)
+    known = tl.minimum(end, remaining)
+    next_inputs = shared.load_ahead(x, 0, known, inside, F.width, AHEAD)
+    next_grads = shared.load_ahead(active_grad, 0, known, inside, END - FIRST, AHEAD)
+    for done in tl.range(0, end, AHEAD, num_stages=1):
+        inputs, next_inputs = next_inputs, shared.load_ahead(x, done + AHEAD, known, inside, F.width, AHEAD)
+        grads, next_grads = next_grads, shared.load_ahead(active_grad, done + AHEAD, known, inside, END - FIRST, AHEAD)
+        for ahead in tl.static_range(AHEAD):
+            token, newest, grad = done + ahead, inputs[ahead].to(tl.float32), grads[ahead].to(tl.float32)
+            mixed = newest if weight is None else shared.convolve(window, newest, taps)
+            if FIRST != F.v:
+                active = device.silu(mixed)
+                scale = shared.inverse_length(active)
+                unit = active * scale
+                grad = (grad - unit * device.row_sum(grad * unit)[:, None]) * scale
+            grad *= device.silu_slope(mixed)
+            if weight is not None:
+                grad = tl.where(token < remaining, grad, 0.0).to(inputs[0].dtype).to(tl.float32)
+                own = tl.where(token < count, grad, 0.0)
                 sums = (
-                    sums[0] + window[0] * grad,
-                    sums[1] + window[1] * grad,
-                    sums[2] + window[2] * grad,
-                    sums[3] + newest * grad,
+                    tl.fma(window[0], own, sums[0]),
+                    tl.fma(window[1], own, sums[1]),
+                    tl.fma(window[2], own, sums[2]),
+                    tl.fma(newest, own, sums[3]),
                 )
-            window = (window[1], window[2], newest)
-            grad, later = shared.convolve((grad, later[0], later[1]), later[2], taps), (grad, later[0], later[1])
-        tl.store(x_grad + (token - LAG) * F.width, grad, mask=inside & (token >= LAG))
+                window = (window[1], window[2], newest)
+                grad, later = shared.convolve((grad, later[0], later[1]), later[2], taps), (grad, later[0], later[1])
+            tl.store(x_grad + (token - LAG) * F.width, grad, mask=inside & (token >= LAG) & (token < end))
     if weight is not None:
         for tap in tl.static_range(4):
             tl.store(tap_partials + (index * 4 + tap) * (F.b - F.v) + (FIRST - F.v) + channels, sums[tap], mask=inside)
@@ -75,7 +80,7 @@ def vector_gradients(
 
 @triton.jit
 def gate_gradients(
-    span: tuple,
+    span: tl.tuple,
     projected: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
@@ -138,7 +143,7 @@ def activate_backward_kernel(
     K_TILES: tl.constexpr,
     Q_TILES: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = V_TILES + K_TILES + Q_TILES + 1
     index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
@@ -149,17 +154,17 @@ def activate_backward_kernel(
     if tile < V_TILES:
         vector_gradients(
             span, tile, projected, weight, v_grad, projected_grad, tap_partials,
-            F, F.v, F.k, S.value_dim, F.value_tile, TILE, STAGES,
+            F, F.v, F.k, S.value_dim, F.value_tile, TILE, AHEAD,
         )  # fmt: skip
     elif tile < V_TILES + K_TILES:
         vector_gradients(
             span, tile - V_TILES, projected, weight, k_grad, projected_grad, tap_partials,
-            F, F.k, F.q, S.key_dim, S.key_tile, TILE, STAGES,
+            F, F.k, F.q, S.key_dim, S.key_tile, TILE, AHEAD,
         )  # fmt: skip
     elif tile < TILES - 1:
         vector_gradients(
             span, tile - V_TILES - K_TILES, projected, weight, q_grad, projected_grad, tap_partials,
-            F, F.q, F.b, S.key_dim, S.key_tile, TILE, STAGES,
+            F, F.q, F.b, S.key_dim, S.key_tile, TILE, AHEAD,
         )  # fmt: skip
     else:
         gate_gradients(span, projected, a_log, dt_bias, g_grad, beta_grad, projected_grad, decay_partials, S.heads, F)

@@ -23,7 +23,7 @@ def tile_counts(shape: Geometry, at: Front, tile: int) -> tuple[int, int, int]:
 @triton.jit
 def tile_channels(
     tile: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Channels and mask, [vectors, PADDED], of one tile of a section made of vectors of WIDTH."""
     vector = tile * (TILE // PADDED) + tl.arange(0, TILE // PADDED)[:, None]
     within = tl.arange(0, PADDED)[None, :]
@@ -31,7 +31,7 @@ def tile_channels(
 
 
 @triton.jit
-def load_taps(weight: tl.tensor, channels: tl.tensor, inside: tl.tensor) -> tuple:
+def load_taps(weight: tl.tensor, channels: tl.tensor, inside: tl.tensor) -> tl.tuple:
     taps = tl.load(weight + channels[:, :, None] * 4 + tl.arange(0, 4), mask=inside[:, :, None], other=0.0)
     even, odd = tl.split(tl.reshape(taps, (channels.shape[0], channels.shape[1], 2, 2)))
     first, third = tl.split(even)
@@ -40,7 +40,7 @@ def load_taps(weight: tl.tensor, channels: tl.tensor, inside: tl.tensor) -> tupl
 
 
 @triton.jit
-def load_window(x: tl.tensor, known: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr) -> tuple:
+def load_window(x: tl.tensor, known: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr) -> tl.tuple:
     """The three rows before `x`, oldest first, of which `known` exist."""
     return (
         tl.load(x - 3 * STRIDE, mask=inside & (known >= 3), other=0.0).to(tl.float32),
@@ -50,8 +50,20 @@ def load_window(x: tl.tensor, known: tl.tensor, inside: tl.tensor, STRIDE: tl.co
 
 
 @triton.jit
-def convolve(window: tuple, newest: tl.tensor, taps: tuple) -> tl.tensor:
-    return window[0] * taps[0] + window[1] * taps[1] + window[2] * taps[2] + newest * taps[3]
+def load_ahead(
+    x: tl.tensor, first: tl.tensor, end: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr, AHEAD: tl.constexpr
+) -> tl.tuple:
+    """AHEAD rows from `first`, zero from `end` on. The compiler does not pipeline a loop that shifts a window."""
+    rows = ()
+    for ahead in tl.static_range(AHEAD):
+        rows += (tl.load(x + (first + ahead) * STRIDE, mask=inside & (first + ahead < end), other=0.0),)
+    return rows
+
+
+@triton.jit
+def convolve(window: tl.tuple, newest: tl.tensor, taps: tl.tuple) -> tl.tensor:
+    """Products of two 16-bit values are exact, so fusing them into the sum changes nothing."""
+    return tl.fma(newest, taps[3], tl.fma(window[2], taps[2], tl.fma(window[1], taps[1], window[0] * taps[0])))
 
 
 @triton.jit
@@ -60,7 +72,7 @@ def inverse_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_decay(a_log: tl.tensor, dt_bias: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tuple:
+def load_decay(a_log: tl.tensor, dt_bias: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """-exp(A_log) and dt_bias: g is their first times softplus(a + their second)."""
     rate = device.exp(tl.load(a_log + head, mask=head < HEADS, other=0.0)) * -1.0
     return rate, tl.load(dt_bias + head, mask=head < HEADS, other=0.0)

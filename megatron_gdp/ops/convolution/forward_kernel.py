@@ -11,8 +11,9 @@ from ..segments.kernel import load_span, prefill_part, step_part
 from . import channels as shared
 from .layout import Front, Weights
 
-SPAN_SETTINGS = {"TILE": 1024, "num_warps": 4, "STAGES": 3}
-STEP_SETTINGS = {"TILE": 512, "num_warps": 4, "STAGES": 1}
+SPAN_SETTINGS = {"TILE": 1024, "num_warps": 4, "AHEAD": 4}
+DECODE_SETTINGS = {"TILE": 1024, "num_warps": 4, "AHEAD": 1}
+VERIFY_SETTINGS = {"TILE": 512, "num_warps": 4, "AHEAD": 4}
 GATE_TOKENS = tl.constexpr(8)
 
 
@@ -26,7 +27,7 @@ def recall(
 
 @triton.jit
 def activate_vectors(
-    span: tuple,
+    span: tl.tuple,
     tile: tl.tensor,
     projected: tl.tensor,
     weight: tl.tensor,
@@ -41,16 +42,17 @@ def activate_vectors(
     RING: tl.constexpr,
     HISTORY: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Columns FIRST to END of the projection, as vectors of WIDTH."""
     start, count, before, remaining, slot, position, kept_from = span
     channels, inside = shared.tile_channels(tile, END - FIRST, WIDTH, PADDED, TILE)
     x = projected + start * F.width + FIRST + channels
+    if history is not None:
+        past = history + slot * (HISTORY * (F.b - F.v)) + (FIRST - F.v) + channels
     if weight is not None:
         taps = shared.load_taps(weight + (FIRST - F.v) * 4, channels, inside)
         if history is not None and before == 0:
-            past = history + slot * (HISTORY * (F.b - F.v)) + (FIRST - F.v) + channels
             window = (
                 recall(past, position - 3, inside, F, HISTORY),
                 recall(past, position - 2, inside, F, HISTORY),
@@ -58,33 +60,35 @@ def activate_vectors(
             )
         else:
             window = shared.load_window(x, before, inside, F.width)
-    upcoming = tl.load(x, mask=inside, other=0.0)
-    for token in tl.range(count, num_stages=STAGES):
-        mixed = upcoming.to(tl.float32)
-        upcoming = tl.load(x + (token + 1) * F.width, mask=inside & (token + 1 < count), other=0.0)
-        if weight is not None:
-            mixed, window = shared.convolve(window, mixed, taps), (window[1], window[2], mixed)
-        active = device.silu(mixed)
-        if F.v != FIRST:
-            active *= shared.inverse_length(active)
-        if out is not None:
-            tl.store(out + (start + token) * (END - FIRST) + channels, active, mask=inside)
-        if ring is not None:
-            place = slot * RING + (position + token) % RING
-            tl.store(ring + place * (END - FIRST) + channels, active, mask=inside & (position + token >= kept_from))
+    upcoming = shared.load_ahead(x, 0, count, inside, F.width, AHEAD)
+    for done in tl.range(0, count, AHEAD, num_stages=1):
+        rows, upcoming = upcoming, shared.load_ahead(x, done + AHEAD, count, inside, F.width, AHEAD)
+        for ahead in tl.static_range(AHEAD):
+            token, mixed = done + ahead, rows[ahead].to(tl.float32)
+            if weight is not None:
+                mixed, window = shared.convolve(window, mixed, taps), (window[1], window[2], mixed)
+            active, live = device.silu(mixed), inside & (token < count)
+            if FIRST != F.v:
+                active *= shared.inverse_length(active)
+            if out is not None:
+                tl.store(out + (start + token) * (END - FIRST) + channels, active, mask=live)
+            if ring is not None:
+                place = slot * RING + (position + token) % RING
+                tl.store(ring + place * (END - FIRST) + channels, active, mask=live & (position + token >= kept_from))
     if history is not None and before == 0:
         # The one program that read the history rewrites it, so no other can race with it.
         tl.debug_barrier()
-        for token in tl.range(tl.maximum(remaining - HISTORY, 0), remaining, num_stages=1):
-            place = slot * HISTORY + (position + token) % HISTORY
-            latest = tl.load(x + token * tl.full((), F.width, tl.int64), mask=inside)
-            tl.store(history + place * (F.b - F.v) + (FIRST - F.v) + channels, latest, mask=inside)
+        for done in tl.range(tl.maximum(remaining - HISTORY, 0), remaining, AHEAD, num_stages=1):
+            latest = shared.load_ahead(x, tl.cast(done, tl.int64), remaining, inside, F.width, AHEAD)
+            for ahead in tl.static_range(AHEAD):
+                place = (position + done + ahead) % HISTORY * (F.b - F.v)
+                tl.store(past + place, latest[ahead], mask=inside & (done + ahead < remaining))
 
 
 @triton.jit
 def store_gate(
     gate: tl.tensor,
-    span: tuple,
+    span: tl.tuple,
     token: tl.tensor,
     out: tl.tensor,
     ring: tl.tensor,
@@ -128,14 +132,14 @@ def activate_kernel(
     K_TILES: tl.constexpr,
     Q_TILES: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = V_TILES + K_TILES + Q_TILES + 1
     index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     await_inputs()
     if blocks is None:
         start, count, slot, position, _, _ = step_part(segments, index, max_step, S.chunk_tokens)
-        span = (start, count, 0, count, slot, position, 0)
+        span = (start, count, count * 0, count, slot, position, position)
     else:
         start, count, segment = load_span(blocks, index)
         first, total, slot, position = prefill_part(segments, segment, max_step, S.chunk_tokens)
@@ -146,17 +150,17 @@ def activate_kernel(
     if tile < V_TILES:
         activate_vectors(
             span, tile, projected, weight, history, v, v_ring,
-            F, F.v, F.k, S.value_dim, F.value_tile, RING, HISTORY, TILE, STAGES,
+            F, F.v, F.k, S.value_dim, F.value_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < V_TILES + K_TILES:
         activate_vectors(
             span, tile - V_TILES, projected, weight, history, k, k_ring,
-            F, F.k, F.q, S.key_dim, S.key_tile, RING, HISTORY, TILE, STAGES,
+            F, F.k, F.q, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < TILES - 1:
         activate_vectors(
             span, tile - V_TILES - K_TILES, projected, weight, history, q, None,
-            F, F.q, F.b, S.key_dim, S.key_tile, RING, HISTORY, TILE, STAGES,
+            F, F.q, F.b, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     else:
         head, column = tl.arange(0, F.head_tile)[None, :], tl.arange(0, F.beta_tile)[None, :]
@@ -164,7 +168,7 @@ def activate_kernel(
             token = done + tl.arange(0, GATE_TOKENS)[:, None]
             row = projected + (start + token) * F.width
             b = tl.load(row + F.b + column, mask=(token < count) & (column < F.a - F.b), other=0.0).to(tl.float32)
-            decay = tl.zeros((GATE_TOKENS, F.head_tile), tl.float32)
+            decay = tl.zeros((GATE_TOKENS, head.shape[1]), tl.float32)
             if a_log is not None:
                 rate, bias = shared.load_decay(a_log, dt_bias, head, S.heads)
                 a = tl.load(row + F.a + head, mask=(token < count) & (head < S.heads), other=0.0).to(tl.float32)
@@ -186,7 +190,7 @@ def forward(
     shape: Geometry,
     at: Front,
 ) -> None:
-    options = STEP_SETTINGS if blocks is None else SPAN_SETTINGS
+    options = SPAN_SETTINGS if blocks is not None else DECODE_SETTINGS if max_step == 1 else VERIFY_SETTINGS
     tiles = shared.tile_counts(shape, at, options["TILE"])
     outputs = (out.q, None, None, None, None) if blocks is None else out
     rings = (None,) * 4 if memory is None else memory[2:]

@@ -119,6 +119,7 @@ def convolution_backward(
     mixed_grad = torch.cat([grads.v.view(tokens, values).float(), vector_grads.flatten(1)], 1) * eager.silu_slope(mixed)
     if weight is None:
         return mixed_grad, None
+    mixed_grad = mixed_grad.to(x.dtype).float()  # so that its products are exact, as the forward's are
     later = [mixed_grad.roll(-ahead, 0).masked_fill_(place[2, :, None] < ahead, 0.0) for ahead in reversed(range(TAPS))]
     partials = mixed.new_zeros(len(spans), TAPS, x.shape[1])
     for tap, tap_input in enumerate(inputs):

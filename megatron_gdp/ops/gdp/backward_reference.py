@@ -82,9 +82,9 @@ def pair_gradients(block: Blocks, residuals: Tensor, updates: Tensor, scale: flo
 def state_gradients(block: Blocks, saved: Saved, grads: Saved, pairs: Stream, scale: float) -> Stream:
     """Add what the states at the block's ends contribute."""
     dtype, total = block.k.dtype, block.token_decay[..., -1:]
-    reads = (grads.residuals.float() * -(fade(block.row_decay) * block.beta)[..., None]).to(dtype)
-    writes = (saved.residuals.float() * (fade(total - block.row_decay) * block.beta)[..., None]).to(dtype)
-    asks = (block.out_grad.float() * (fade(block.token_decay) * scale)[..., None]).to(dtype)
+    reads = grads.residuals.float() * -(fade(block.row_decay) * block.beta)[..., None]
+    writes = saved.residuals.float() * (fade(total - block.row_decay) * block.beta)[..., None]
+    asks = block.out_grad.float() * (fade(block.token_decay) * scale)[..., None]
     tiles = list(
         zip(
             *(x.split(VALUE_TILE, -1) for x in (reads, writes, asks)),
@@ -95,14 +95,14 @@ def state_gradients(block: Blocks, saved: Saved, grads: Saved, pairs: Stream, sc
     q_grad, k_grad, g_grad = dot(block.k.mT, pairs.q), dot(pairs.q, block.q, dot(pairs.k, block.k)), pairs.g
     for head in range(block.shape.group_heads):
         for read, write, ask, state, state_grad in ([x[:, :, head, None] for x in tile] for tile in tiles):
-            k_grad = dot(write, state_grad, dot(read, state, k_grad))
-            q_grad = dot(state.mT, ask.mT, q_grad)
+            k_grad = dot(write.to(dtype), state_grad, dot(read.to(dtype), state, k_grad))
+            q_grad = dot(state.mT, ask.mT.to(dtype), q_grad)
     for read, write, ask, state, state_grad in tiles:
         ones = read.new_ones(read.shape[-1], 1, dtype=torch.bfloat16)
-        by_reader = dot((read.float() * dot(block.k, state.mT)).bfloat16(), ones)
-        by_writer = dot((write.float() * dot(block.k, state_grad.mT)).bfloat16(), ones)
+        by_reader = dot((read * dot(block.k, state.mT)).bfloat16(), ones)
+        by_writer = dot((write * dot(block.k, state_grad.mT)).bfloat16(), ones)
         carried = dot(state[..., None, :], state_grad[..., None])[..., 0] * fade(total)[..., None]
-        by_channel = dot((ask.mT.float() * dot(state, block.q.mT)).bfloat16(), block.token_not_before, carried)
+        by_channel = dot((ask.mT * dot(state, block.q.mT)).bfloat16(), block.token_not_before, carried)
         by_channel = F.pad(by_channel, (0, 0, 0, BLOCK_ROWS - read.shape[-1]))
         g_grad = g_grad + eager.column_sum(torch.where(block.row_before, by_writer, by_reader) + by_channel)
     return pairs._replace(q=q_grad.mT, k=k_grad, g=g_grad)

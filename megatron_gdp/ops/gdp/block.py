@@ -8,7 +8,7 @@ from .chunk import BLOCK_ROWS, VALUE_TILE
 
 
 @triton.jit
-def places(count: tl.tensor, S: tl.constexpr) -> tuple:
+def places(count: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """For each of the block's padded rows: its row of the stream, whether it is live, and its token."""
     row = tl.arange(0, BLOCK_ROWS)
     earlier, within = row // S.chunk_rows * S.chunk_tokens, row % S.chunk_rows
@@ -19,7 +19,7 @@ def places(count: tl.tensor, S: tl.constexpr) -> tuple:
 @triton.jit
 def inputs_at(
     q: tl.tensor, k: tl.tensor, start: tl.tensor, count: tl.tensor, group: tl.tensor, S: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Pointers and masks of the group's queries and keys, or of their gradients."""
     rows, live, _ = places(count, S)
     token, key = tl.arange(0, S.block_query_tile), tl.arange(0, S.key_tile)
@@ -34,13 +34,13 @@ def inputs_at(
 @triton.jit
 def load_inputs(
     q: tl.tensor, k: tl.tensor, start: tl.tensor, count: tl.tensor, group: tl.tensor, S: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     queries, keys = inputs_at(q, k, start, count, group, S)
     return tl.load(queries[0], mask=queries[1], other=0.0), tl.load(keys[0], mask=keys[1], other=0.0)
 
 
 @triton.jit
-def load_marks(marks: tl.tensor, at: tl.tensor, S: tl.constexpr) -> tuple:
+def load_marks(marks: tl.tensor, at: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """beta by row, and the running decay by row, by token and in all."""
     row, token = tl.arange(0, BLOCK_ROWS), tl.minimum(tl.arange(0, S.block_query_tile), S.block_tokens - 1)
     token_row = token // S.chunk_tokens * S.chunk_rows + token % S.chunk_tokens * S.householder
@@ -71,7 +71,7 @@ def load_out_grads(
 
 
 @triton.jit
-def pairs_at(link_grads: tl.tensor, score_grads: tl.tensor, S: tl.constexpr) -> tuple:
+def pairs_at(link_grads: tl.tensor, score_grads: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Pointers to this program's gradients of k.k [rows, rows] and of k.q [rows, tokens]."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     return (

@@ -11,7 +11,7 @@ from . import layout
 
 DECAY_LIMIT = tl.constexpr(layout.DECAY_LIMIT)
 DECAY_ONE = tl.constexpr(2.0**layout.DECAY_FRACTION_BITS)
-LOW_BITS = tl.constexpr(23)
+LOW_RANGE = tl.constexpr(1 << 23)
 LARGEST_ROUNDED_GAIN = tl.constexpr(2.0 + 2.0 * layout.ROUNDED_KEY_SLACK)
 BLOCK_ROWS = tl.constexpr(layout.BLOCK_ROWS)
 VALUE_TILE = tl.constexpr(layout.VALUE_TILE)
@@ -20,7 +20,7 @@ VALUE_TILE = tl.constexpr(layout.VALUE_TILE)
 @triton.jit
 def vectors_at(
     x: tl.tensor, rows: tl.tensor, live: tl.tensor, channels: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Pointers and mask of [rows, channels], with `x` at one head of a [rows, HEADS, WIDTH] tensor."""
     return x + rows[:, None] * (HEADS * WIDTH) + channels[None, :], live[:, None] & (channels[None, :] < WIDTH)
 
@@ -36,7 +36,7 @@ def load_vectors(
 @triton.jit
 def load_gates(
     g: tl.tensor, beta: tl.tensor, rows: tl.tensor, tokens: tl.tensor, count: tl.tensor, S: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """One head's g by row, g by token and beta, for a chunk of `count` tokens."""
     live = tl.arange(0, S.chunk_rows) < count * S.householder
     return (
@@ -52,34 +52,34 @@ def fixed_point(g: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def halves(decay: tl.tensor) -> tuple:
+def halves(decay: tl.tensor) -> tl.tuple:
     """A fixed-point decay as two floats whose differences are exact, so that adding those rounds just once."""
-    high, low = (decay >> LOW_BITS).to(tl.int32), decay.to(tl.int32) & ((1 << LOW_BITS) - 1)
-    return high.to(tl.float32) * ((1 << LOW_BITS) / DECAY_ONE), low.to(tl.float32) * (1.0 / DECAY_ONE)
+    high, low = (decay >> 23).to(tl.int32), decay.to(tl.int32) & (LOW_RANGE - 1)
+    return high.to(tl.float32) * (LOW_RANGE / DECAY_ONE), low.to(tl.float32) * (1.0 / DECAY_ONE)
 
 
 @triton.jit
-def fade(decay: tuple) -> tl.tensor:
+def fade(decay: tl.tuple) -> tl.tensor:
     return device.exp2(decay[0] + decay[1])
 
 
 @triton.jit
-def fade_between(later: tuple, earlier: tuple) -> tl.tensor:
+def fade_between(later: tl.tuple, earlier: tl.tuple) -> tl.tensor:
     return device.exp2((later[0] - earlier[0]) + (later[1] - earlier[1]))
 
 
 @triton.jit
-def down(decay: tuple) -> tuple:
+def down(decay: tl.tuple) -> tl.tuple:
     return decay[0][:, None], decay[1][:, None]
 
 
 @triton.jit
-def across(decay: tuple) -> tuple:
+def across(decay: tl.tuple) -> tl.tuple:
     return decay[0][None, :], decay[1][None, :]
 
 
 @triton.jit
-def terms(x: tl.tensor, dtype: tl.constexpr, PRECISE: tl.constexpr) -> tuple:
+def terms(x: tl.tensor, dtype: tl.constexpr, PRECISE: tl.constexpr) -> tl.tuple:
     """x as one 16-bit term, or as two, the small one first."""
     high = x.to(dtype)
     if PRECISE:
@@ -89,7 +89,7 @@ def terms(x: tl.tensor, dtype: tl.constexpr, PRECISE: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def transposed(x: tuple) -> tuple:
+def transposed(x: tl.tuple) -> tl.tuple:
     if len(x) == 2:
         return tl.trans(x[0]), tl.trans(x[1])
     else:
@@ -97,7 +97,7 @@ def transposed(x: tuple) -> tuple:
 
 
 @triton.jit
-def product(a: tuple, b: tuple, total: tl.tensor) -> tl.tensor:
+def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
     if len(a) == 2:
         total = tl.dot(a[0], b[len(b) - 1], total)
     if len(b) == 2:
@@ -112,7 +112,7 @@ def invert(lower: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
     apart = row[:, None] ^ row[None, :]
     inverse = tl.where(apart == 0, live[:, None].to(tl.float32), tl.where(apart == 1, -lower, 0.0))
     for level in tl.static_range(1, 6):
-        if 1 << level < S.chunk_rows:
+        if S.chunk_rows > 2**level:
             blocks = terms(inverse, tl.float16, S.precise)
             corner = terms(tl.where(apart >> level == 1, -lower, 0.0), tl.float16, S.precise)
             reach = product(blocks, corner, tl.zeros_like(inverse))
@@ -124,13 +124,13 @@ def invert(lower: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
 def mix(
     key_products: tl.tensor,
     query_products: tl.tensor,
-    gates: tuple,
+    gates: tl.tuple,
     count: tl.tensor,
     scale: tl.tensor,
     dtype: tl.constexpr,
     S: tl.constexpr,
     BACKWARD: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """All of a chunk that does not depend on the state, from k.k [rows, rows] and q.k [tokens, rows].
 
     Returns (solve, scores, read, write, token_fade, total_fade), the beta it used and the fixed-point decay by row.
@@ -161,7 +161,7 @@ def mix(
 
 
 @triton.jit
-def read_out(rounded: tl.tensor, keys: tl.tensor, queries: tl.tensor, values: tl.tensor, mixing: tuple) -> tuple:
+def read_out(rounded: tl.tensor, keys: tl.tensor, queries: tl.tensor, values: tl.tensor, mixing: tl.tuple) -> tl.tuple:
     """The residuals [channels, rows] and outputs [channels, tokens] of a chunk, from its rounded start state."""
     solve, scores, read, _, token_fade, _ = mixing
     predicted = tl.dot(rounded, tl.trans(keys))
@@ -172,13 +172,13 @@ def read_out(rounded: tl.tensor, keys: tl.tensor, queries: tl.tensor, values: tl
 
 
 @triton.jit
-def advance(faded: tl.tensor, residuals: tl.tensor, keys: tl.tensor, mixing: tuple, S: tl.constexpr) -> tl.tensor:
+def advance(faded: tl.tensor, residuals: tl.tensor, keys: tl.tensor, mixing: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """Add a chunk's updates to a state that has already decayed through it."""
     return product(terms(residuals * mixing[3][None, :], keys.dtype, S.precise), (keys,), faded)
 
 
 @triton.jit
-def state_at(channels: tl.tensor, S: tl.constexpr) -> tuple:
+def state_at(channels: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Offsets and mask of some value channels of one head's [V, K] state."""
     key = tl.arange(0, S.key_tile)[None, :]
     return channels[:, None] * S.key_dim + key, (channels[:, None] < S.value_dim) & (key < S.key_dim)

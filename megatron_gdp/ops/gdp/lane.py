@@ -7,7 +7,7 @@ from .chunk import BLOCK_ROWS, VALUE_TILE
 
 
 @triton.jit
-def locate(S: tl.constexpr) -> tuple:
+def locate(S: tl.constexpr) -> tl.tuple:
     """This program's segment, head and first value channel."""
     program = tl.program_id(0)
     lane = program // S.value_tiles
@@ -48,7 +48,7 @@ def own_rows(
 @triton.jit
 def open_inputs(
     q: tl.tensor, k: tl.tensor, start: tl.tensor, count: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     group, M = head // S.group_heads, S.householder
     return (
         head_rows(q, start, count, group, S.groups, S.key_dim, S.key_tile, S.query_tile),
@@ -59,7 +59,7 @@ def open_inputs(
 @triton.jit
 def open_prepared(
     solves: tl.tensor, scores: tl.tensor, factors: tl.tensor, block: tl.tensor, blocks: tl.tensor, S: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     R: tl.constexpr = S.chunk_rows
     return (
         own_rows(solves, block, blocks, S.terms * BLOCK_ROWS, R, R, R),
@@ -69,7 +69,7 @@ def open_prepared(
 
 
 @triton.jit
-def open_saved(states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks: tl.tensor, S: tl.constexpr) -> tuple:
+def open_saved(states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks: tl.tensor, S: tl.constexpr) -> tl.tuple:
     CHANNELS: tl.constexpr = S.value_tiles * VALUE_TILE
     return (
         own_rows(states, block, blocks, CHANNELS, S.key_tile, VALUE_TILE, S.key_tile),
@@ -78,7 +78,7 @@ def open_saved(states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks
 
 
 @triton.jit
-def load_mixing(prepared: tuple, index: tl.tensor, S: tl.constexpr) -> tuple:
+def load_mixing(prepared: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
     R: tl.constexpr = S.chunk_rows
     solves, scores, factors = prepared
     solve = (solves.load([index * S.terms * R, 0]),)

@@ -31,6 +31,7 @@ def pair_gradients_kernel(
     S: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    VALUE_TILES: tl.constexpr = S.value_tiles
     index, group = tl.program_id(0) // S.groups, tl.program_id(0) % S.groups
     start, count, _segment = load_span(blocks, index)
     if count == 0:
@@ -46,8 +47,8 @@ def pair_gradients_kernel(
         at, first_row = head.to(tl.int64) * block_count + index, start * S.householder * S.heads + head
         beta, row_decay, token_decay, _total = block.load_marks(marks, at, S)
         links, scores = tl.zeros_like(key_products), tl.zeros_like(query_products)
-        for tile in tl.static_range(S.value_tiles):
-            channels = tile * chunk.VALUE_TILE + tl.arange(0, chunk.VALUE_TILE)
+        for tile in tl.static_range(VALUE_TILES):
+            channels = tl.arange(0, chunk.VALUE_TILE) + tile * chunk.VALUE_TILE
             residual, update = (
                 block.load_rows(residuals, at, channels, S),
                 block.load_rows(update_grads, at, channels, S),

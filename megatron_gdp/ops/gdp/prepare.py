@@ -68,7 +68,7 @@ def prepare_kernel(
                 tl.where(live == S.chunk_tokens, total_fade, 1.0),
             )
         at = head.to(tl.int64) * block_count * S.block_chunks + index
-        for term in tl.static_range(S.terms):
+        for term in tl.static_range(len(solve)):
             tl.store(solves + (at * S.terms + term) * (R * R) + row[:, None] * R + row[None, :], solve[term])
         tl.store(scores + at * (S.query_tile * R) + token[:, None] * R + row[None, :], score)
         tl.store(factors + at * 4 * R + row, read)

@@ -34,7 +34,7 @@ def reverse_scan_kernel(
     start, count, slot, _ = prefill_part(segments, segment, 0, C)
     offsets, inside = chunk.state_at(channel + tl.arange(0, chunk.VALUE_TILE), S)
     home = (slot * S.heads + head) * (S.value_dim * S.key_dim)
-    state = tl.zeros((chunk.VALUE_TILE, S.key_tile), tl.float32)
+    state = tl.zeros(offsets.shape, tl.float32)
     if final_grad is not None:
         state = tl.load(final_grad + home + offsets, mask=inside, other=0.0)
 

@@ -43,7 +43,7 @@ def scan_kernel(
         if count == 0:
             return
         known, moves = inside & (position > 0), inside & (count >= C)
-    state = tl.zeros((chunk.VALUE_TILE, S.key_tile), tl.float32)
+    state = tl.zeros(offsets.shape, tl.float32)
     if initial is not None:
         state = tl.load(initial + home + offsets, mask=known, other=0.0)
 

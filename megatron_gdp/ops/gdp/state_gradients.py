@@ -44,34 +44,33 @@ def state_gradients_kernel(
     score_grad = tl.load(score_pointers)
     query_sum = tl.dot(tl.trans(keys), score_grad)
     key_sum = tl.dot(score_grad, queries, tl.dot(tl.load(link_pointers), keys))
-    ones = tl.full((TILE, S.block_query_tile), 1.0, tl.float32).to(tl.bfloat16)
-    g_sum = tl.zeros((S.block_query_tile,), tl.float32)
+    ones = tl.full((TILE, token.shape[0]), 1.0, tl.float32).to(tl.bfloat16)
+    g_sum = tl.zeros(token.shape, tl.float32)
     for piece in tl.range(S.group_heads * S.value_tiles, num_stages=STAGES):
         head, tile = group * S.group_heads + piece // S.value_tiles, piece % S.value_tiles
-        at, channels = head.to(tl.int64) * block_count + index, tile * TILE + channel
+        at, channels = head.to(tl.int64) * block_count + index, channel + tile * TILE
         offsets = channel[:, None] * S.key_tile + tl.arange(0, S.key_tile)[None, :]
         home = (at * S.value_tiles + tile) * (TILE * S.key_tile)
         state, state_grad = tl.load(states + home + offsets), tl.load(state_grads + home + offsets)
         beta, row_decay, token_decay, total = block.load_marks(marks, at, S)
 
         read = block.load_rows(update_grads, at, channels, S).to(tl.float32) * -(chunk.fade(row_decay) * beta)[:, None]
-        read = read.to(keys.dtype)
-        by_reader = tl.dot((read.to(tl.float32) * tl.dot(keys, tl.trans(state))).to(tl.bfloat16), ones)
-        key_sum = tl.dot(read, state, key_sum)
+        by_reader = tl.dot((read * tl.dot(keys, tl.trans(state))).to(tl.bfloat16), ones)
+        key_sum = tl.dot(read.to(keys.dtype), state, key_sum)
 
         write = block.load_rows(residuals, at, channels, S).to(tl.float32)
-        write = (write * (chunk.fade_between(total, row_decay) * beta)[:, None]).to(keys.dtype)
-        by_writer = tl.dot((write.to(tl.float32) * tl.dot(keys, tl.trans(state_grad))).to(tl.bfloat16), ones)
-        key_sum = tl.dot(write, state_grad, key_sum)
+        write *= (chunk.fade_between(total, row_decay) * beta)[:, None]
+        by_writer = tl.dot((write * tl.dot(keys, tl.trans(state_grad))).to(tl.bfloat16), ones)
+        key_sum = tl.dot(write.to(keys.dtype), state_grad, key_sum)
         by_row = tl.where(row_token[:, None] < token[None, :], by_writer, by_reader)
 
         ask = tl.trans(block.load_out_grads(out_grad, start, count, head, channels, S)).to(tl.float32)
-        ask = (ask * (chunk.fade(token_decay) * scale)[None, :]).to(keys.dtype)
+        ask *= (chunk.fade(token_decay) * scale)[None, :]
         overlap = tl.where(channel[:, None] == channel[None, :], tl.dot(state, tl.trans(state_grad)), 0.0)
         carried = tl.broadcast_to((tl.sum(overlap, 1) * chunk.fade(total))[:, None], ask.shape)
-        by_query = (ask.to(tl.float32) * tl.dot(state, tl.trans(queries))).to(tl.bfloat16)
+        by_query = (ask * tl.dot(state, tl.trans(queries))).to(tl.bfloat16)
         by_channel = tl.dot(by_query, block.indicator(token[:, None] >= token[None, :]), carried)
-        query_sum = tl.dot(tl.trans(state), ask, query_sum)
+        query_sum = tl.dot(tl.trans(state), ask.to(keys.dtype), query_sum)
 
         g_pointers = g_grad + (start + token) * S.heads + head
         g_sum = tl.where(tile == 0, tl.load(g_pointers, mask=(token < count) & (tile == 0), other=0.0), g_sum)

@@ -46,7 +46,7 @@ def step_kernel(
     out += (start * S.heads + head) * S.value_dim
     if slot < 0:
         for done in range(0, count, S.query_tile):
-            zeros = tl.zeros((SHARE, S.query_tile), tl.float32)
+            zeros = tl.zeros((SHARE, token.shape[0]), tl.float32)
             chunk.store_outputs(
                 out, zeros, (done + token).to(tl.int64), done + token < count, lowest + tl.arange(0, SHARE), S
             )

@@ -111,7 +111,7 @@ def mixer_core(
     check_tensor("norm_weight", norm_weight, [shape.inner_width], FLOATS, device)
     check_tensor("batch.segments", batch.segments, ["segments", len(Column)], [torch.int32], device)
     if conv_weight is not None:
-        check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], FLOATS, device)
+        check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], [projected.dtype], device)
     if (a_log is None) != (dt_bias is None):
         raise ValueError("a_log and dt_bias must both be tensors, or both be None for no decay")
     for name, tensor in (("a_log", a_log), ("dt_bias", dt_bias)):

@@ -13,7 +13,7 @@ START, COUNT, SLOT, POSITION, SETTLED, CONFIRMED = (tl.constexpr(int(column)) fo
 
 
 @triton.jit
-def step_part(segments: tl.tensor, index: tl.tensor, max_step: tl.tensor, CHUNK_TOKENS: tl.constexpr) -> tuple:
+def step_part(segments: tl.tensor, index: tl.tensor, max_step: tl.tensor, CHUNK_TOKENS: tl.constexpr) -> tl.tuple:
     """First row, tokens, slot, position, settled and confirmed tokens of the part that continues an open chunk."""
     row = segments + index * COLUMNS
     count, slot, position = tl.load(row + COUNT), tl.load(row + SLOT), tl.load(row + POSITION)
@@ -24,7 +24,7 @@ def step_part(segments: tl.tensor, index: tl.tensor, max_step: tl.tensor, CHUNK_
 
 
 @triton.jit
-def prefill_part(segments: tl.tensor, index: tl.tensor, max_step: tl.tensor, CHUNK_TOKENS: tl.constexpr) -> tuple:
+def prefill_part(segments: tl.tensor, index: tl.tensor, max_step: tl.tensor, CHUNK_TOKENS: tl.constexpr) -> tl.tuple:
     """First row, tokens, slot and position of the rest, which starts on a chunk boundary."""
     start, head, slot, position, _, _ = step_part(segments, index, max_step, CHUNK_TOKENS)
     return start + head, tl.load(segments + index * COLUMNS + COUNT) - head, slot, position + head
@@ -36,7 +36,7 @@ def first_span(start: tl.tensor, index: tl.tensor, SPAN: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def load_span(spans: tl.tensor, index: tl.tensor) -> tuple:
+def load_span(spans: tl.tensor, index: tl.tensor) -> tl.tuple:
     """First row, tokens and segment."""
     row = spans + index * 3
     return tl.load(row).to(tl.int64), tl.load(row + 1), tl.load(row + 2)
