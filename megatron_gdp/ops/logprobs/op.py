@@ -6,21 +6,24 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..arithmetic.backend import uses_kernels
+from ..arithmetic.backend import Twins, uses_kernels
 from ..checks import FLOATS, INTEGERS, check_tensor
 from ..gemm import main_grad_of, mark_accumulated, matmul
 from . import reference
 from .checks import check_temperature, check_values, resolve_vocab_size
+from .differentiate import differentiate
+from .normalize import normalize
 from .reference import BLOCK, IGNORED_TARGET
+from .summarize import summarize
 
 # Tokens whose logits one GEMM makes. Slicing the vocabulary, not the rows, finishes each slice of the weight's
 # gradient in one GEMM. The width fixes the bits of the hidden states' gradient, and of nothing else.
 SLICE = 16384
 MAX_KEPT_BYTES = 4 << 30
 
-summarize = reference.summarize
-normalize = reference.normalize
-differentiate = reference.differentiate
+_summarize = Twins(summarize, reference.summarize)
+_normalize = Twins(normalize, reference.normalize)
+_differentiate = Twins(differentiate, reference.differentiate)
 
 
 def _slices(vocab_size: int) -> list[slice]:
@@ -51,11 +54,11 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx.kept = {}
         for tokens in _slices(vocab_size):
             logits = _logits(hidden, weight[tokens])
-            summarize(logits, tokens.start, targets, temperature, maxima, masses, target_logits)
+            _summarize(logits, tokens.start, targets, temperature, maxima, masses, target_logits)
             if len(hidden) * tokens.stop * hidden.element_size() <= max_kept_bytes:
                 ctx.kept[tokens.start] = logits
             del logits
-        logprobs, top, log_mass = normalize(maxima, masses, target_logits, targets, temperature)
+        logprobs, top, log_mass = _normalize(maxima, masses, target_logits, targets, temperature)
         ctx.save_for_backward(hidden, weight, targets, temperature, top, log_mass)
         ctx.vocab_size = vocab_size
         ctx.main_grad_owner = weight if accumulate_main_grad else None
@@ -75,7 +78,7 @@ class _TokenLogprobs(torch.autograd.Function):
         for tokens in _slices(ctx.vocab_size):
             # Kept logits are overwritten, so a second backward through this graph recomputes them.
             grad = ctx.kept.pop(tokens.start) if tokens.start in ctx.kept else _logits(hidden, weight[tokens])
-            differentiate(grad, tokens.start, targets, temperature, top, log_mass, upstream)
+            _differentiate(grad, tokens.start, targets, temperature, top, log_mass, upstream)
             if wants_hidden:
                 hidden_grad = matmul(grad, weight[tokens], addend=hidden_grad, out=hidden_grad, out_dtype=torch.float32)
             if weight_grad is not None:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..arithmetic.backend import uses_kernels
+from ..arithmetic.backend import Twins, uses_kernels
 from ..checks import HALF, check_tensor
 from ..logprobs.checks import check_temperature, check_values, resolve_vocab_size
-from . import reference
+from . import reference, stages
 
-sample_rows = reference.sample
+_sample = Twins(stages.sample, reference.sample)
 
 
 def sample(
@@ -53,7 +53,7 @@ def sample(
         check_values("top_k", top_k, top_k >= 0, "a number of tokens, or 0 to keep all")
         check_values("top_p", top_p, (top_p >= 0) & (top_p <= 1), "a probability from 0 to 1")
     logits = logits.detach()[:, :vocab_size]
-    return sample_rows(
+    return _sample(
         logits if logits.stride(1) == 1 else logits.contiguous(),
         temperature.detach().contiguous(),
         top_k.contiguous(),

@@ -1,8 +1,8 @@
 """The definition of sampling, in eager code.
 
-Tokens are ranked by logit, and equal logits by lowest id. Top-k keeps exactly the first k. Top-p then keeps the shortest
-run of those whose mass reaches ceil(p * their total), and at least one; a token's mass is the integer part of
-2**32 * exp((logit - largest logit) / temperature). Of the kept tokens, the one with the highest
+Tokens are ranked by logit, and equal logits by lowest id. Top-k keeps exactly the first k. Top-p then keeps the
+shortest run of those whose mass reaches ceil(p * their total), and at least one; a token's mass is the integer
+part of 2**32 * exp((logit - largest logit) / temperature). Of the kept tokens, the one with the highest
 (logit - largest logit) / temperature + noise is drawn, the lowest id among equals.
 """
 

@@ -1,0 +1,71 @@
+"""Cases for the sampler's kernels, which together answer to one reference that sorts."""
+
+import itertools
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.sampling import reference, stages
+from ...ops.sampling.choose import choose_kernel
+from ...ops.sampling.count import count_kernel
+from ...ops.sampling.cut import cut_kernel
+from ...ops.sampling.draw import draw_kernel
+from ...ops.sampling.survey import survey_kernel
+from ..entry import Case, Entry
+
+Settings = tuple[float, int, float]  # temperature, top-k, top-p
+
+USUAL: list[Settings] = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 50, 1.0), (1.3, 0, 0.9), (0.7, 40, 0.95)]
+EXTREME: list[Settings] = [(1.0, 1, 1.0), (1.0, 0, 0.0), (1e-40, 0, 0.5), (1e30, 2000, 0.999), (5.0, 1 << 30, 0.3)]
+INVALID: list[Settings] = [(-1.0, 0, 1.0), (math.nan, 0, 1.0), (1.0, -1, 1.0), (1.0, 0, 1.5)]
+
+
+def _arguments(logits: Tensor, settings: list[Settings], tempered: bool) -> tuple[Any, ...]:
+    rows, device = len(logits), logits.device
+    temperature, top_k, top_p = zip(*itertools.islice(itertools.cycle(settings), rows), strict=True)
+    return (
+        logits,
+        torch.tensor(temperature, device=device),
+        torch.tensor(top_k, dtype=torch.int32, device=device),
+        torch.tensor(top_p, device=device),
+        torch.randint(-(2**63), 2**63 - 1, (rows,), device=device),
+        torch.randint(2**31 - 1, (rows,), dtype=torch.int32, device=device),
+        torch.randint(2**31 - 1, (rows,), dtype=torch.int32, device=device),
+        torch.tensor(temperature, device=device) if tempered else None,
+    )
+
+
+def _plain(rows: int, vocab_size: int, device: torch.device) -> tuple[Any, ...]:
+    spread = 0.5 + 4 * torch.rand(rows, 1, device=device)
+    return _arguments((spread * torch.randn(rows, vocab_size, device=device)).bfloat16(), USUAL + EXTREME, False)
+
+
+def _awkward(device: torch.device) -> tuple[Any, ...]:
+    """Ragged fp16 rows inside NaN, full of ties, signed zeros and infinities."""
+    settings, vocab_size = USUAL + EXTREME + INVALID + 3 * [(1.0, 5, 0.9)], 2301
+    logits = torch.full((len(settings), 2304), math.nan, dtype=torch.float16, device=device)[:, :vocab_size]
+    logits.copy_(torch.randn(logits.shape).round())
+    logits[4].clamp_(max=0.0)
+    logits[8, 700:] = -math.inf
+    logits[-3, 2300] = math.inf
+    logits[-2] = -math.inf
+    logits[-1, 1500:] = math.nan
+    return _arguments(logits, settings, True)
+
+
+ENTRIES: list[Entry] = [
+    Entry(
+        "sampling.sample",
+        [survey_kernel, count_kernel, cut_kernel, draw_kernel, choose_kernel],
+        stages.sample,
+        reference.sample,
+        [
+            Case("small", partial(_plain, 5, 256)),
+            Case("awkward", _awkward),
+            Case("800m", partial(_plain, 100, 131072), gpu_only=True),
+        ],
+    )
+]
