@@ -32,7 +32,6 @@ EVERY_LAYER: Allowed = {
 MIXER: Allowed = {
     **EVERY_LAYER,
     "gdp_cutedsl_kernel": (False,),
-    "recompute_granularity": (None, "full"),
 }
 MLP: Allowed = {
     **EVERY_LAYER,
@@ -70,6 +69,8 @@ def check_config(owner: str, allowed: Allowed, config: TransformerConfig, groups
         for name, value in found
         if value not in allowed[name]
     }
+    if config.recompute_granularity == "selective":
+        refused |= {name: f"{name!r} in recompute_modules" for name in config.recompute_modules if "gdp" in name}
     if refused:
         raise ValueError(f"{owner} does not support {', '.join(refused.values())}")
 

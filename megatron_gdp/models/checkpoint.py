@@ -83,7 +83,7 @@ def load_checkpoint(folder: str | os.PathLike[str]) -> tuple[GDPModel, Tokenizer
     found = _find(Path(folder))
     try:
         config, tokenizer = _read_description(found)
-        model = build_model(config, perform_initialization=False)
+        model = build_model(config, initialize=False)
         read_weights(model, found)
     except ValueError as error:
         raise ValueError(f"cannot load the checkpoint {found}: {error}") from error

@@ -1,7 +1,6 @@
 """Process groups for a program that runs no Megatron parallelism of its own."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -32,5 +31,4 @@ def lone_groups() -> ProcessGroupCollection:
     alone = dist.group.WORLD
     if dist.get_world_size() > 1:
         alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-    unused = dict.fromkeys(field.name for field in dataclasses.fields(ProcessGroupCollection))
-    return ProcessGroupCollection(**unused | dict.fromkeys(["tp", "cp", "pp", "tp_cp", "dp_cp"], alone))
+    return ProcessGroupCollection(tp=alone, cp=alone, pp=alone, tp_cp=alone, dp_cp=alone, embd=None)

@@ -22,11 +22,12 @@ MAX_SEQUENCE_LENGTH = 2**31 - 1
 
 
 class GDPModel(HybridModel):
-    """Use `build_model` or `load_checkpoint`. `settings` override fields of the TransformerConfig."""
+    """Made by `build_model` or `load_checkpoint`, on torch's default device."""
 
-    def __init__(self, model_config: ModelConfig, groups: ProcessGroupCollection, **settings: object) -> None:
+    def __init__(self, model_config: ModelConfig, groups: ProcessGroupCollection, initialize: bool = True) -> None:
+        # With use_cpu_initialization Megatron draws from torch's generator, and not from its global RNG tracker.
         super().__init__(
-            model_config.transformer_config(**settings),
+            model_config.transformer_config(use_cpu_initialization=True, perform_initialization=initialize),
             model_config.stack_spec(),
             vocab_size=model_config.padded_vocab_size,
             max_sequence_length=MAX_SEQUENCE_LENGTH,
@@ -101,14 +102,16 @@ class GDPModel(HybridModel):
 
 
 def build_model(
-    config: ModelConfig, seed: int = 0, groups: ProcessGroupCollection | None = None, **settings: object
+    config: ModelConfig, seed: int = 0, groups: ProcessGroupCollection | None = None, *, initialize: bool = True
 ) -> GDPModel:
-    """A model with random weights, on the current GPU if there is one. The caller's random state is left alone."""
+    """A model with random weights, on the current GPU if there is one. The caller's random state is left alone.
+
+    Without `groups` the model belongs to this process alone, and torch.distributed need not be running.
+    """
     gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
     with distributed(), torch.random.fork_rng(gpus):
         groups = groups or lone_groups()
         (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
-        # use_cpu_initialization makes Megatron draw on torch's default device, and not from its global RNG tracker.
         with device:
-            return GDPModel(config, groups, use_cpu_initialization=True, **settings)
+            return GDPModel(config, groups, initialize)

@@ -27,7 +27,7 @@ class Schedule(Recipe):
     lr_warmup_iters: int
 
 
-RECIPES = {"tiny": Recipe(128, 8, 1e-2), "800m": Recipe(4096, 4, 6e-4)}
+RECIPES = {"tiny": Recipe(128, 8, 5e-3), "800m": Recipe(4096, 4, 6e-4)}
 MAY_BE_ZERO = {"seed", "min_lr", "lr_warmup_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2"}
 
 

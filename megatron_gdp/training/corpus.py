@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.indexed_dataset import _IndexReader
 
 from ..models import Tokenizer
 
@@ -97,7 +97,7 @@ def _read_indexed(prefix: Path) -> Corpus:
         if not file.is_file():
             raise ValueError(f"{file} is missing; a Megatron dataset is a .bin file and an .idx file of the same name")
     try:
-        index = IndexedDataset(str(prefix), mmap=False).index
+        index = _IndexReader(str(index_file), multimodal=False)
     except (AssertionError, KeyError, ValueError, struct.error) as error:
         raise ValueError(f"{index_file} is not a whole Megatron index ({error})") from error
     if not np.issubdtype(index.dtype, np.integer):

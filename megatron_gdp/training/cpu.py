@@ -28,7 +28,7 @@ def _type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 def cpu_as_cuda() -> Iterator[None]:
     with (
         mock.patch.multiple(torch.cuda, current_device=lambda: torch.device("cpu"), current_stream=lambda: None),
-        mock.patch.multiple(torch, **{name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros")}),
+        mock.patch.multiple(torch, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros)),
         mock.patch.object(Tensor, "type", _type),
     ):
         yield

@@ -20,7 +20,7 @@ def world_size() -> int:
 
 @contextlib.contextmanager
 def join_job() -> Iterator[ProcessGroupCollection]:
-    """NCCL on GPUs, or else gloo. Leaves once every rank has come this far."""
+    """NCCL on GPUs, or else gloo. The body starts once every rank has come this far."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # One algorithm fixes the order of a reduction. A job on one machine needs no port that others can reach.
     defaults = {"NCCL_ALGO": "Ring"}
@@ -41,8 +41,11 @@ def join_job() -> Iterator[ProcessGroupCollection]:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         else:
             dist.init_process_group(backend)
-        stack.callback(dist.destroy_process_group)
-        stack.callback(parallel_state.destroy_model_parallel)
+        # A rank that fails among others must exit without waiting for them, so that torchrun stops the job.
+        cleanup = stack if world_size() == 1 else contextlib.ExitStack()
+        cleanup.callback(dist.destroy_process_group)
+        cleanup.callback(parallel_state.destroy_model_parallel)
         groups = parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         dist.barrier()
         yield groups
+        cleanup.close()

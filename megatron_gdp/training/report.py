@@ -19,9 +19,11 @@ class Report:
 
     def __init__(self, folder: Path, steps: int, tokens_a_step: int, interval: int, facts: dict[str, Any]) -> None:
         self._folder, self._steps, self._tokens_a_step, self._interval = folder, steps, tokens_a_step, interval
-        self._summary = facts | {"steps": 0, "train": [], "validation": [], "checkpoint": None}
+        self._summary: dict[str, Any] = facts | {"steps": 0, "train": [], "validation": [], "checkpoint": None}
         self._losses: list[float] = []
         self._seconds = 0.0
+        # Of two runs started into one folder, the second stops here.
+        (folder / "tensorboard").mkdir(parents=True)
         self._curves = SummaryWriter(str(folder / "tensorboard"))
         console = Console(highlight=False, markup=False, soft_wrap=True)
         columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn()

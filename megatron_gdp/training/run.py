@@ -76,8 +76,8 @@ def train(arguments: Arguments) -> None:
             stack.callback(report.close)
             report.say(
                 f"{parameters:,} parameters on {world_size()} x {model.output_weight.device.type}; "
-                f"{steps * tokens_a_step / len(training.tokens):.2f} epochs of {len(training.tokens):,} tokens, "
-                f"unigram entropy {entropy:.3f}"
+                f"{steps * tokens_a_step / len(training.tokens):.2f} epochs of {len(training.tokens):,} tokens "
+                f"in {len(training.sequence_lengths):,} document(s), unigram entropy {entropy:.3f}"
             )
         for step in range(1, steps + 1):
             start = time.perf_counter()

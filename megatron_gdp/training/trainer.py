@@ -86,7 +86,7 @@ class Trainer:
         self.optimizer.zero_grad()
         loss = self._check_finite("training loss", self._run(batches, self.schedule.global_batch_size, False))
         _, norm, _ = self.optimizer.step()
-        norm = self._check_finite("gradient norm", float(self.optimizer.get_grad_norm() if not norm else norm))
+        norm = self._check_finite("gradient norm", float(norm))
         return StepResult(loss, self.optimizer.param_groups[0]["lr"], norm)
 
     @torch.no_grad()
