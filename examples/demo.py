@@ -12,7 +12,8 @@ from pydoc_data.topics import topics
 import torch
 import tyro
 
-from megatron_gdp import LLM, SamplingParams
+import megatron_gdp as gdp
+from megatron_gdp.cli import hide_import_notices
 
 PROMPTS = [
     "The ",
@@ -57,8 +58,8 @@ def main(steps: int = 200, tokens: int = 100, runs: Path = Path("runs")) -> int:
     print(
         f"\n2. Generating: {len(PROMPTS)} requests share {SLOTS} slots, with {DRAFTS} n-gram drafts a step", flush=True
     )
-    llm = LLM(out, drafter="ngram", num_speculative_tokens=DRAFTS, max_requests=SLOTS, max_tokens_per_step=32)
-    params = [SamplingParams(max_tokens=tokens, temperature=0.6, top_p=0.95, seed=i) for i in range(len(PROMPTS))]
+    llm = gdp.LLM(out, drafter="ngram", num_speculative_tokens=DRAFTS, max_requests=SLOTS, max_tokens_per_step=32)
+    params = [gdp.SamplingParams(max_tokens=tokens, temperature=0.6, top_p=0.95, seed=i) for i in range(len(PROMPTS))]
     done = llm.generate(PROMPTS, params)
     for prompt, completion in zip(PROMPTS, done, strict=True):
         print(textwrap.fill(f"[{prompt}]{completion.text}", 110, initial_indent="  - ", subsequent_indent="    "))
@@ -84,4 +85,5 @@ def main(steps: int = 200, tokens: int = 100, runs: Path = Path("runs")) -> int:
 
 
 if __name__ == "__main__":
+    hide_import_notices()
     sys.exit(tyro.cli(main))

@@ -1,7 +1,9 @@
 """The `megatron-gdp` command."""
 
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -85,6 +87,12 @@ class Determinism:
         return self.command.run()
 
 
+def hide_import_notices() -> None:
+    """On import, Megatron announces optional libraries that are not needed, and torch a compiler that is not used."""
+    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
+    logging.getLogger("torch.utils.cpp_extension").disabled = True
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.extras.subcommand_cli_from_dict(
         {"generate": Generate, "determinism": Determinism},
@@ -93,6 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args=arguments,
         config=(tyro.conf.OmitSubcommandPrefixes, tyro.conf.OmitArgPrefixes),
     )
+    hide_import_notices()
     try:
         return command.run()
     except KeyboardInterrupt:

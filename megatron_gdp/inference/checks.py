@@ -19,7 +19,8 @@ def integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> 
 
 
 def number(name: str, value: Any, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (lowest <= value and value <= highest):
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and lowest <= value <= highest):
         raise refusal(name, value, f"a number from {lowest:g} to {highest:g}")
     return float(value)
 

@@ -73,7 +73,8 @@ class LLM:
     def from_preset(cls, name: str, seed: int = 0, **options: Any) -> "LLM":
         """A model with random weights and the byte tokenizer. `options` are those of LLM."""
         model = build_model(preset(name), checks.integer("seed", seed, 0))
-        return cls(model, **({"tokenizer": ByteTokenizer()} | options))
+        options.setdefault("tokenizer", ByteTokenizer())
+        return cls(model, **options)
 
     @property
     def stats(self) -> Stats:

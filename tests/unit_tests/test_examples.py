@@ -20,3 +20,10 @@ def test_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     assert example("demo.py")(steps=2, tokens=4, runs=tmp_path) == 0
     assert re.search(r"differing logprobs: +0 of 32", capsys.readouterr().out)
+
+
+def test_the_snippets_of_the_inference_page_run():
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "inference.md").read_text("utf-8"), re.DOTALL)
+    assert len(snippets) == 2
+    for snippet in snippets:
+        exec(snippet, {})
