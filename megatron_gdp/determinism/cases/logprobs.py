@@ -54,8 +54,6 @@ def _to_normalize(logits: Tensor, first_token: int, targets: Tensor, temperature
 
 def _to_differentiate(logits: Tensor, first_token: int, targets: Tensor, temperature: Tensor | None) -> tuple[Any, ...]:
     _, top, log_mass = reference.normalize(*_to_normalize(logits, first_token, targets, temperature))
-    # Which NaN a spoiled row's gradient holds is not promised.
-    targets = torch.where(log_mass.isnan(), IGNORED_TARGET, targets)
     return logits, first_token, targets, temperature, top, log_mass, torch.randn_like(top)
 
 
