@@ -1,18 +1,19 @@
 """Run jobs in worker processes, so that one that crashes or hangs fails alone."""
 
 import multiprocessing
-import time
-from collections import deque
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Lost:
-    """Stands for the result of a job that took its worker with it."""
+    """Stands for the result of a job that took its process with it."""
 
     reason: str
 
@@ -23,57 +24,54 @@ def _serve(work: Callable[[Any], tuple[Any, bool]], pipe: Connection) -> None:
             pipe.send(work(pipe.recv()))
 
 
-class _Worker:
-    def __init__(self, work: Callable[[Any], tuple[Any, bool]]) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(work, far_end), daemon=True)
-        self.process.start()
-        far_end.close()
+class Worker[Job, Result]:
+    """Runs `work` in a process of its own. `work` returns a result, and whether the process is fit for another job."""
 
-    def receive(self) -> tuple[Any, bool]:
+    def __init__(self, work: Callable[[Job], tuple[Result, bool]], timeout: float) -> None:
+        self._work, self._timeout = work, timeout
+        self._running: tuple[BaseProcess, Connection] | None = None
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=_serve, args=(self._work, far_end), daemon=True)
+        process.start()
+        far_end.close()
+        return process, pipe
+
+    def run(self, job: Job) -> Result | Lost:
+        process, pipe = self._running = self._running or self._start()
         try:
-            return self.pipe.recv()
+            pipe.send(job)
+            late = Lost(f"it was stopped after {self._timeout:g} s")
+            result, fit = pipe.recv() if pipe.poll(self._timeout) else (late, False)
         except (EOFError, ConnectionError):
-            self.process.join()
-            return Lost(f"its process ended with status {self.process.exitcode}"), False
+            process.join()
+            result, fit = Lost(f"its process ended with status {process.exitcode}"), False
+        if not fit:
+            self.stop()
+        return result
 
     def stop(self) -> None:
-        self.process.kill()
-        self.pipe.close()
+        """End the process. The next job starts another."""
+        running, self._running = self._running, None
+        if running:
+            running[0].kill()
 
 
 def run_jobs[Job, Result](
-    work: Callable[[Job], tuple[Result, bool]], jobs: Iterable[Job], workers: int, timeout: float
+    work: Callable[[Job], tuple[Result, bool]], jobs: Iterable[Job], processes: int, timeout: float
 ) -> Iterator[tuple[Job, Result | Lost]]:
-    """Yield results as they come. `work` returns a job's result, and whether its process is fit for another job."""
-    waiting = deque(jobs)
-    idle: list[_Worker] = []
-    busy: dict[_Worker, tuple[Job, float]] = {}
+    """Spread the jobs over workers and yield the results as they come."""
+    workers: dict[int, Worker[Job, Result]] = {}
+
+    def run(job: Job) -> tuple[Job, Result | Lost]:
+        return job, workers.setdefault(threading.get_ident(), Worker(work, timeout)).run(job)
+
+    threads = ThreadPoolExecutor(processes)
     try:
-        while waiting or busy:
-            while waiting and len(busy) < workers:
-                worker, job = idle.pop() if idle else _Worker(work), waiting.popleft()
-                busy[worker] = job, time.monotonic() + timeout
-                worker.pipe.send(job)
-            while idle:  # nothing is left for them, and they hold memory
-                idle.pop().stop()
-            soonest = min(deadline for _, deadline in busy.values())
-            ready = wait([worker.pipe for worker in busy], soonest - time.monotonic())
-            now = time.monotonic()
-            for worker, (job, deadline) in list(busy.items()):
-                if worker.pipe in ready:
-                    result, fit = worker.receive()
-                elif now >= deadline:
-                    result, fit = Lost(f"it was stopped after {timeout:g} s"), False
-                else:
-                    continue
-                del busy[worker]
-                if fit:
-                    idle.append(worker)
-                else:
-                    worker.stop()
-                yield job, result
+        yield from (future.result() for future in as_completed([threads.submit(run, job) for job in jobs]))
     finally:
-        for worker in (*idle, *busy):
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(workers.values()):
             worker.stop()

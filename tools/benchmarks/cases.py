@@ -1,0 +1,101 @@
+"""What is timed: each case's sizes, and the contenders at each size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .inputs import CONV, FFN, GATES, HIDDEN, INNER, VOCAB, G, H
+
+OURS, MEGATRON, FLASHINFER, FLA, CUBLAS = "ours", "megatron-core", "flashinfer", "flash-linear-attention", "cublas"
+LENGTHS = {
+    "1x8192": (8192,),
+    "4x4096": (4096,) * 4,
+    "16x2048": (2048,) * 16,
+    "ragged 16384": (1531, 37, 4093, 611, 2750, 129, 903, 1999, 260, 3072, 14, 985),
+}
+GEMMS = {
+    "in_proj": (INNER + CONV + GATES, HIDDEN),
+    "out_proj": (HIDDEN, INNER),
+    "fc1": (2 * FFN, HIDDEN),
+    "fc2": (HIDDEN, FFN),
+    "head": (VOCAB, HIDDEN),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One contender at one size. Trials that need the same kernels share a process, which compiles them once."""
+
+    case: str
+    size: str
+    contender: str
+    process: str
+    function: str  # module:name in this package
+    arguments: tuple[Any, ...]
+    tuned: bool = True  # whether the peer's autotuned kernels are on the timed path
+
+    @property
+    def same_inputs(self) -> bool:
+        """Whether all contenders should give the same output. A step's differs, since each keeps its own state."""
+        return self.case.startswith(("prefill", "train", "gemm"))
+
+
+def _steps() -> Iterator[Trial]:
+    for name, tokens in (("decode", 1), ("verify", 4)):
+        for requests in (1, 32, 256):
+            where, size = (f"{name}-b{requests}", f"{requests}x{tokens}"), (requests, tokens)
+            yield Trial(*where, OURS, f"our {name}", "ours:step", size)
+            yield Trial(*where, MEGATRON, "megatron steps", "peer_megatron:step", size)
+            # Either of Megatron's preparation kernels can feed it, and which is faster depends on the size.
+            yield Trial(*where, FLASHINFER, "flashinfer steps", "peer_flashinfer:step", (*size, False))
+            yield Trial(*where, f"{FLASHINFER} interleaved", "flashinfer steps", "peer_flashinfer:step", (*size, True))
+            if tokens == 1:
+                yield Trial(*where, FLA, "megatron steps", "peer_fla:decode", (requests,))
+
+
+def _sequences() -> Iterator[Trial]:
+    fla = {size: "fla dense" if len(set(lengths)) == 1 else "fla packed" for size, lengths in LENGTHS.items()}
+    for size, lengths in LENGTHS.items():
+        yield Trial("prefill", size, OURS, "our prefill", "ours:prefill", (lengths,))
+        yield Trial("prefill", size, MEGATRON, "megatron prefill", "peer_megatron:prefill", (lengths,))
+        yield Trial("prefill", size, FLASHINFER, "flashinfer prefill", "peer_flashinfer:prefill", (lengths,))
+        yield Trial("prefill", size, FLA, fla[size], "peer_fla:prefill", (lengths,))
+    for size, lengths in LENGTHS.items():
+        yield Trial("train-core", size, OURS, "our training", "ours:train", (lengths,))
+        yield Trial("train-core", size, FLA, fla[size], "peer_fla:train", (lengths,))
+    for case, key_heads in (("train-op", H), ("train-op-grouped", G)):
+        yield Trial(case, "4x4096", OURS, f"our {case}", "ours:train_op", (4, 4096, key_heads))
+        yield Trial(case, "4x4096", FLA, "fla dense", "peer_fla:train_op", (4, 4096, key_heads))
+
+
+def _gemms() -> Iterator[Trial]:
+    small = [("gemm-small", "forward", rows) for rows in (1, 8, 32, 128)]
+    large = [("gemm-large", product, 8192) for product in ("forward", "input gradient", "weight gradient")]
+    for case, product, rows in small + large:
+        for name, (n, k) in GEMMS.items():
+            size, arguments = f"{name} {product} {rows}x{n}x{k}", (product, rows, n, k)
+            yield Trial(case, size, OURS, f"our {case}", "gemm:ours", arguments)
+            yield Trial(case, size, CUBLAS, "peer gemms", "gemm:cublas", arguments)
+            if rows == 32:
+                yield Trial(case, size, MEGATRON, "peer gemms", "gemm:megatron", arguments)
+
+
+def _engines() -> Iterator[Trial]:
+    for requests in (1, 32):
+        case, size = f"engine-b{requests}", f"{requests}x1"
+        yield Trial(case, size, OURS, "our engine", "engine:step", (requests,))
+        yield Trial(case, size, MEGATRON, f"megatron {case}", "peer_megatron_engine:step", (requests,), tuned=False)
+
+
+TRIALS = [*_steps(), *_sequences(), *_gemms(), *_engines()]
+
+
+def select(patterns: tuple[str, ...]) -> list[Trial]:
+    """The trials of the cases that are named, or whose names begin with a pattern and a dash. None means all."""
+    names, chosen = list(dict.fromkeys(trial.case for trial in TRIALS)), set()
+    for pattern in patterns:
+        matches = {name for name in names if f"{name}-".startswith(f"{pattern}-")}
+        if not matches:
+            raise ValueError(f"--cases {pattern!r} matches no case; the cases are {', '.join(names)}")
+        chosen |= matches
+    return [trial for trial in TRIALS if not patterns or trial.case in chosen]

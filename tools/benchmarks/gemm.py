@@ -1,0 +1,45 @@
+"""One GEMM of the model, by this package, cuBLAS or Megatron-Core's batch-invariant kernel."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megatron_gdp.ops.gemm import matmul
+
+from .inputs import copies, random
+from .timing import Measurement, measure
+
+OPERANDS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "forward": lambda x, weight, dy: (x, weight.T),
+    "input gradient": lambda x, weight, dy: (dy, weight),
+    "weight gradient": lambda x, weight, dy: (dy.T, x),
+}
+
+
+@torch.inference_mode()
+def _measure(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: int, n: int, k: int) -> Measurement:
+    # Two sets at least, so that the gap between replays is shared.
+    sets = max(2, copies(2 * (rows * k + n * k + rows * n)))
+    operands = [OPERANDS[product](random(rows, k), random(n, k), random(rows, n)) for _ in range(sets)]
+
+    def run() -> Tensor:
+        for a, b in operands:
+            result = multiply(a, b)
+        return result[:1]
+
+    return measure(run, sets)
+
+
+def ours(product: str, rows: int, n: int, k: int) -> Measurement:
+    return _measure(matmul, product, rows, n, k)
+
+
+def cublas(product: str, rows: int, n: int, k: int) -> Measurement:
+    return _measure(torch.mm, product, rows, n, k)
+
+
+def megatron(product: str, rows: int, n: int, k: int) -> Measurement:
+    from megatron.core.transformer.custom_layers.batch_invariant_kernels import matmul_persistent
+
+    return _measure(matmul_persistent, product, rows, n, k)
