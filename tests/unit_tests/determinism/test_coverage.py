@@ -26,19 +26,26 @@ def parse(package):
     }
 
 
+def calls(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
 def kernels(package):
-    """Triton functions that are handed to `launch` or indexed with a grid, or that ask for their program's id."""
+    """Triton functions that are launched by name, or that nothing calls although they depend on a program's id."""
     modules = parse(package)
-    nodes = [node for tree in modules.values() for node in ast.walk(tree)]
-    launched = {last_name(node.value) for node in nodes if isinstance(node, ast.Subscript)}
-    launched |= {last_name(node.args[0]) for node in nodes if last_name(getattr(node, "func", None)) == "launch"}
-    called = {last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
-    return {
-        f"{module}.{node.name}"
+    every_call = [call for tree in modules.values() for call in calls(tree)]
+    launched = {last_name(call.func.value) for call in every_call if isinstance(call.func, ast.Subscript)}
+    launched |= {last_name(call.args[0]) for call in every_call if last_name(call.func) == "launch"}
+    callees = {
+        (module, node.name): {last_name(call.func) for call in calls(node)}
         for module, tree in modules.items()
         for node in filter(is_triton, ast.walk(tree))
-        if node.name in launched or (node.name not in called and "program_id" in map(last_name, ast.walk(node)))
     }
+    placed = {"program_id"}
+    while more := {name for (_, name), called in callees.items() if called & placed} - placed:
+        placed |= more
+    roots = placed - set().union(*callees.values())
+    return {f"{module}.{name}" for module, name in callees if name in launched | roots}
 
 
 def test_the_manifest_lists_exactly_the_kernels_of_the_package():
@@ -55,7 +62,7 @@ def through_launch(rows): device_function()
 @jit
 def through_a_grid(): pass
 @triton.jit
-def through_a_table(): tl.program_id(0)
+def through_a_table(): device_function[0] + device_function()
 
 launch(module.through_launch, (1,))
 through_a_grid[(1,)]()
