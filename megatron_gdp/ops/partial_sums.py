@@ -11,6 +11,7 @@ from torch import Tensor
 from .arithmetic import device, eager
 from .arithmetic.backend import Twins
 from .arithmetic.launch import launch
+from .rows import load_row
 
 LANES = 256  # fixes the bits
 SECTOR_BYTES = 32
@@ -31,7 +32,7 @@ def sum_partials_kernel(
     for first in tl.range(0, rows, LANES, num_stages=4):
         row = (first + tl.arange(0, LANES)).to(tl.int64)[:, None]
         inside = (row < rows) & (column < columns)[None, :]
-        lanes += tl.load(partials + row * strides[0] + column[None, :] * strides[1], inside, 0.0).to(tl.float32)
+        lanes += load_row(partials, strides, row, column[None, :], inside)
     tl.store(out + column, device.column_sum(lanes).to(out.dtype.element_ty), column < columns)
 
 

@@ -23,4 +23,6 @@ def mark_accumulated(weight: Tensor) -> Tensor | None:
         return None
     weight.grad_added_to_main_grad = True
     # DistributedDataParallel starts a bucket's reduction from a hook that needs some gradient. This one has no storage.
-    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+    if weight.grad is None:
+        return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+    return None

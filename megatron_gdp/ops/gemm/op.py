@@ -10,10 +10,11 @@ from ..arithmetic.backend import Twins
 from ..checks import FLOATS, check_tensor
 from ..partial_sums import sum_partials
 from ..rows import as_rows, check_rows
+from .kernel import launch_gemm
 from .main_grad import main_grad_of, mark_accumulated
 from .reference import gemm_reference
 
-gemm = Twins(gemm_reference, gemm_reference)
+gemm = Twins(launch_gemm, gemm_reference)
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:

@@ -10,12 +10,14 @@ from torch.autograd.function import once_differentiable
 from ..arithmetic.backend import Twins
 from ..checks import FLOATS, check_tensor
 from ..rows import as_rows, check_rows
+from .backward import launch_norm_backward
+from .forward import launch_norm_forward
 from .reference import norm_backward_reference, norm_forward_reference
 
 MAX_GROUP_SIZE = 65536  # one program holds a whole group
 
-gated_norm_forward = Twins(norm_forward_reference, norm_forward_reference)
-gated_norm_backward = Twins(norm_backward_reference, norm_backward_reference)
+gated_norm_forward = Twins(launch_norm_forward, norm_forward_reference)
+gated_norm_backward = Twins(launch_norm_backward, norm_backward_reference)
 
 
 class _Norm(torch.autograd.Function):

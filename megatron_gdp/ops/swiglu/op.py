@@ -8,10 +8,11 @@ from torch.autograd.function import once_differentiable
 
 from ..arithmetic.backend import Twins
 from ..rows import as_rows, check_rows
+from .kernels import launch_swiglu_backward, launch_swiglu_forward
 from .reference import swiglu_backward_reference, swiglu_forward_reference
 
-swiglu_forward = Twins(swiglu_forward_reference, swiglu_forward_reference)
-swiglu_backward = Twins(swiglu_backward_reference, swiglu_backward_reference)
+swiglu_forward = Twins(launch_swiglu_forward, swiglu_forward_reference)
+swiglu_backward = Twins(launch_swiglu_backward, swiglu_backward_reference)
 
 
 class _SwiGLU(torch.autograd.Function):
