@@ -17,7 +17,7 @@ from ...ops.gdp.prepare import prepare_kernel
 from ...ops.gdp.reverse_scan import reverse_scan_kernel
 from ...ops.gdp.scan import scan_kernel
 from ...ops.gdp.state_gradients import state_gradients_kernel
-from ...ops.gdp.step import step_kernel
+from ...ops.gdp.step import mix_step_kernel, step_kernel
 from ...ops.segments import kernel as segment_kernels
 from ...ops.segments import plan_spans
 from ..entry import Case, Entry
@@ -165,7 +165,7 @@ ENTRIES = [
     ),
     both_sides(
         "gdp_step",
-        [step_kernel],
+        [mix_step_kernel, step_kernel],
         step,
         [
             *(Case(name, partial(cached, shape, dtype, 8, 5), large) for name, shape, dtype, large in SHAPES),

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import cuda
 
+from .assembler import GUARDED
+
 
 @functools.cache
 def _has_dependent_launch(device: int) -> bool:
@@ -22,7 +24,7 @@ def _descriptor_scratch(size: int, alignment: int, stream: int | None) -> Tensor
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
     triton.set_allocator(_descriptor_scratch)
-    kernel[grid](*args, enable_fp_fusion=False, enable_reflect_ftz=False, **options)
+    kernel[grid](*args, enable_fp_fusion=False, enable_reflect_ftz=False, ptx_options=GUARDED, **options)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **options: Any) -> None:
@@ -49,14 +51,14 @@ def await_inputs() -> None:
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, elements: tl.tensor) -> None:
+def prefetch(pointer: tl.tensor, ELEMENTS: tl.constexpr) -> None:
     """Start moving a run of whole, aligned 16 bytes into L2."""
     if tl.target_info.cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(
             "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
             " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
             "=r,l,r",
-            [pointer.to(tl.int64), elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
+            [pointer.to(tl.int64), tl.full((), ELEMENTS * pointer.dtype.element_ty.primitive_bitwidth // 8, tl.int32)],
             tl.int32,
             is_pure=False,
             pack=1,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .layout import Geometry, Saved, Stream
 from .pair_gradients import pair_gradients
-from .prepare import prepare
+from .prepare import empty_marks, prepare
 from .reverse_scan import reverse_scan
 from .state_gradients import state_gradients
 
@@ -22,9 +22,9 @@ def backward(
     initial: bool,
 ) -> tuple[Stream, Tensor | None]:
     initial_grad = stream.g.new_empty(len(segments), shape.heads, shape.value_dim, shape.key_dim) if initial else None
-    prepared = prepare(blocks, stream, shape, scale, backward=True)
+    marks = empty_marks(blocks, shape)
+    prepared = prepare(blocks, stream, shape, scale, marks=marks)
     saved_grads = reverse_scan(segments, blocks, stream, prepared, out_grad, final_grad, initial_grad, shape)
-    marks = prepared.marks
     del prepared  # its memory serves the gradients
     grads = Stream(*map(torch.empty_like, stream))
     pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)

@@ -2,8 +2,15 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .chunk import BLOCK_ROWS, VALUE_TILE
+from .layout import Geometry
+from .prepare import load_factors
+
+
+def grid(segments: Tensor, shape: Geometry) -> tuple[int]:
+    return (len(segments) * shape.heads * shape.value_tiles,)
 
 
 @triton.jit
@@ -84,12 +91,4 @@ def load_mixing(prepared: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tup
     solve = (solves.load([index * S.terms * R, 0]),)
     if S.precise:
         solve = (solve[0], solves.load([(index * S.terms + 1) * R, 0]))
-    factors += index * 4 * R
-    return (
-        solve,
-        scores.load([index * S.query_tile, 0]),
-        tl.load(factors + tl.arange(0, R)),
-        tl.load(factors + R + tl.arange(0, R)),
-        tl.load(factors + 2 * R + tl.arange(0, S.query_tile)),
-        tl.load(factors + 3 * R),
-    )
+    return (solve, scores.load([index * S.query_tile, 0])) + load_factors(factors + index * 4 * R, S)

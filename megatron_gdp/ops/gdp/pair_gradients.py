@@ -80,7 +80,7 @@ def pair_gradients(
     blocks: Tensor,
     stream: Stream,
     out_grad: Tensor,
-    marks: Tensor | None,
+    marks: Tensor,
     residuals: Tensor,
     update_grads: Tensor,
     grads: Stream,

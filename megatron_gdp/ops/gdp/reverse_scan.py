@@ -9,7 +9,7 @@ from ..segments.kernel import first_span, prefill_part
 from . import chunk, lane, settings
 from .layout import Geometry, Saved, Stream
 from .prepare import Prepared
-from .scan import empty_saved, lanes
+from .scan import empty_saved
 
 
 @triton.jit(do_not_specialize=["block_count"])
@@ -74,6 +74,6 @@ def reverse_scan(
     shape: Geometry,
 ) -> Saved:
     grads = empty_saved(blocks, out_grad, shape)
-    arguments = (segments, stream.q, stream.k, out_grad, *prepared[:3], final_grad, initial_grad, *grads, len(blocks))
-    launch(reverse_scan_kernel, lanes(segments, shape), *arguments, shape, **settings.scan(shape))
+    arguments = (segments, stream.q, stream.k, out_grad, *prepared, final_grad, initial_grad, *grads, len(blocks))
+    launch(reverse_scan_kernel, lane.grid(segments, shape), *arguments, shape, **settings.scan(shape))
     return grads

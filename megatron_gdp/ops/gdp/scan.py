@@ -84,10 +84,6 @@ def empty_saved(blocks: Tensor, like: Tensor, shape: Geometry) -> Saved:
     )
 
 
-def lanes(segments: Tensor, shape: Geometry) -> tuple[int]:
-    return (len(segments) * shape.heads * shape.value_tiles,)
-
-
 def forward(
     segments: Tensor,
     blocks: Tensor,
@@ -101,9 +97,9 @@ def forward(
     out = stream.v.new_empty(len(stream.q), shape.heads, shape.value_dim)
     state = stream.g.new_empty(len(segments), shape.heads, shape.value_dim, shape.key_dim) if final else None
     saved = empty_saved(blocks, out, shape) if save else None
-    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale)[:3])
+    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale))
     outputs = (out, initial, state, None, *(saved or (None, None)))
-    launch(scan_kernel, lanes(segments, shape), *inputs, *outputs, len(blocks), 0, shape, **settings.scan(shape))
+    launch(scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), 0, shape, **settings.scan(shape))
     return out, state, saved
 
 
@@ -117,6 +113,6 @@ def prefill(
     shape: Geometry,
     scale: float,
 ) -> None:
-    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True)[:3])
+    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True))
     outputs = (out, memory.state, memory.state, memory.rounded_state, None, None)
-    launch(scan_kernel, lanes(segments, shape), *inputs, *outputs, len(blocks), max_step, shape, **settings.scan(shape))
+    launch(scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), max_step, shape, **settings.scan(shape))

@@ -2,6 +2,8 @@
 
 from .layout import Geometry
 
+PREFETCH_BYTES = 20 << 20  # of rounded states; more would push the first out of L2 before they are used
+
 
 def prepare(shape: Geometry) -> dict[str, int]:
     return {"num_warps": 1}
@@ -19,5 +21,10 @@ def state_gradients(shape: Geometry) -> dict[str, int]:
     return {"num_warps": 4, "STAGES": 2} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
 
 
-def step(shape: Geometry, requests: int) -> dict[str, int]:
-    return {"num_warps": 4, "SHARE": 64, "SLICE": 64, "STAGES": 1}
+def mix_step(shape: Geometry, requests: int) -> dict[str, int]:
+    """A program shares k.k among a group's heads once there are programs enough to fill the GPU."""
+    return {"num_warps": 1, "HEADS": shape.group_heads if requests * shape.groups >= 1024 else 1}
+
+
+def step(shape: Geometry) -> dict[str, int]:
+    return {"num_warps": 4}

@@ -85,7 +85,7 @@ def state_gradients(
     blocks: Tensor,
     stream: Stream,
     out_grad: Tensor,
-    marks: Tensor | None,
+    marks: Tensor,
     saved: Saved,
     saved_grads: Saved,
     pairs: tuple[Tensor, Tensor],

@@ -1,7 +1,7 @@
 """Decode and verify: replay each request's open chunk with the arithmetic of training.
 
-The state is written once per chunk of confirmed tokens. A chunk holds at least MAX_STEP tokens and a step's first
-token is confirmed, so a step crosses at most one unconfirmed boundary, and nothing after it needs the fp32 state.
+One kernel mixes the chunks while the states travel to L2, and a second applies them. A state is written once per chunk
+of confirmed tokens; across an unconfirmed boundary it is carried in registers.
 """
 
 import triton
@@ -10,120 +10,191 @@ from torch import Tensor
 
 from ..arithmetic.launch import await_inputs, launch, prefetch
 from ..segments.kernel import step_part
-from . import chunk, settings
+from . import chunk, lane, settings
 from .layout import Geometry, Memory
+from .prepare import Prepared, load_factors, mixing_at, store_mixing
 
 
-@triton.jit(do_not_specialize=["max_step"])
-def step_kernel(
+@triton.jit
+def open_chunks(segments: tl.tensor, segment: tl.tensor, max_step: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """First row and slot, then as positions: the state's, the first new token's, the first draft's and the end.
+
+    Last, whether the step goes beyond its first chunk, and so needs the fp32 state.
+    """
+    start, count, slot, position, settled, confirmed = step_part(segments, segment, max_step, S.chunk_tokens)
+    base = settled // S.chunk_tokens * S.chunk_tokens
+    crosses = (base + S.chunk_tokens <= position + confirmed) | (base + S.chunk_tokens < position + count)
+    return start, slot, base, position, position + confirmed, position + count, crosses
+
+
+@triton.jit
+def load_replayed(
+    q: tl.tensor, k: tl.tensor, request: tl.tuple, first: tl.tensor, group: tl.tensor, S: tl.constexpr, RING: tl.constexpr
+) -> tl.tuple:
+    """The chunk that starts at position `first`: its tokens, their ring rows, its new queries and all its keys."""
+    M: tl.constexpr = S.householder
+    start, slot, _, position, _, end, _ = request
+    row, token, key = tl.arange(0, S.chunk_rows), tl.arange(0, S.query_tile), tl.arange(0, S.key_tile)
+    live, rows = tl.minimum(end - first, S.chunk_tokens), (first % RING * M + row) % (RING * M)
+    q += ((start + first - position) * S.groups + group) * S.key_dim
+    k += (slot * (RING * M * S.groups) + group) * S.key_dim
+    queries = chunk.load_vectors(q, token, (token >= position - first) & (token < live), key, S.groups, S.key_dim)
+    return live, rows, queries, chunk.load_vectors(k, rows, row < live * M, key, S.groups, S.key_dim)
+
+
+@triton.jit(do_not_specialize=["requests", "prefetched", "max_step"])
+def mix_step_kernel(
     segments: tl.tensor,
     q: tl.tensor,
-    out: tl.tensor,
-    states: tl.tensor,
-    rounded_states: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    g: tl.tensor,
-    beta: tl.tensor,
-    drafted_states: tl.tensor,
+    memory: tl.tuple,
+    prepared: tl.tuple,
+    requests: tl.tensor,
+    prefetched: tl.tensor,
     max_step: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
     RING: tl.constexpr,
-    SHARE: tl.constexpr,
-    SLICE: tl.constexpr,
-    STAGES: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
-    """One program takes SHARE value channels of one request and head, SLICE at a time."""
-    C: tl.constexpr = S.chunk_tokens
-    M: tl.constexpr = S.householder
-    SHARES: tl.constexpr = (S.value_dim + SHARE - 1) // SHARE
-    program = tl.program_id(0)
-    segment, head, lowest = program // SHARES // S.heads, program // SHARES % S.heads, program % SHARES * SHARE
-    row, token, key = tl.arange(0, S.chunk_rows), tl.arange(0, S.query_tile), tl.arange(0, S.key_tile)
-    await_inputs()
-    start, count, slot, position, settled, confirmed = step_part(segments, segment, max_step, C)
-    out += (start * S.heads + head) * S.value_dim
-    if slot < 0:
-        for done in range(0, count, S.query_tile):
-            zeros = tl.zeros((SHARE, token.shape[0]), tl.float32)
-            chunk.store_outputs(
-                out, zeros, (done + token).to(tl.int64), done + token < count, lowest + tl.arange(0, SHARE), S
-            )
-        return
-    if count == 0:
-        return
-
-    base, end = settled // C * C, position + count
-    home = (slot * S.heads + head) * (S.value_dim * S.key_dim)
-    states += home
-    rounded_states += home
-    drafted_states += (segment.to(tl.int64) * S.heads + head) * (S.value_dim * S.key_dim)
-    # The state travels to L2 while the mixing is computed.
-    share = tl.minimum(SHARE, S.value_dim - lowest) * S.key_dim
-    if base + C <= position + confirmed or base + C < end:
-        prefetch(states + lowest * S.key_dim, share)
-    else:
-        prefetch(rounded_states + lowest * S.key_dim, share)
-    q += (start * S.groups + head // S.group_heads) * S.key_dim
-    k += (slot * (RING * M * S.groups) + head // S.group_heads) * S.key_dim
-    v += (slot * (RING * M * S.heads) + head) * S.value_dim
-    g += slot * (RING * S.heads) + head
-    beta += slot * (RING * M * S.heads) + head
-    source = rounded_states
-    for first in tl.range(base, end, C, num_stages=1):
-        live = tl.minimum(end - first, C)
-        rows, live_rows = (first % RING * M + row) % (RING * M), row < live * M
-        new_tokens = first - position + token
-        is_new = (new_tokens >= 0) & (token < live)
-        keys = chunk.load_vectors(k, rows, live_rows, key, S.groups, S.key_dim)
-        queries = chunk.load_vectors(q, new_tokens, is_new, key, S.groups, S.key_dim)
-        gates = chunk.load_gates(g, beta, rows, (first + token) % RING, live, S)
-        key_products, query_products = tl.dot(keys, tl.trans(keys)), tl.dot(queries, tl.trans(keys))
-        mixing = chunk.mix(key_products, query_products, gates, live, scale, keys.dtype, S, False)[0]
-        commits = first + C <= position + confirmed
-        if commits or first + C < end:
-            target = rounded_states if commits else drafted_states
-            for done in tl.range(0, SHARE, SLICE, num_stages=STAGES):
-                channels = lowest + done + tl.arange(0, SLICE)
-                offsets, inside = chunk.state_at(channels, S)
-                state = tl.load(states + offsets, mask=inside & (first > 0), other=0.0)
-                values = chunk.load_vectors(v, rows, live_rows, channels, S.heads, S.value_dim)
-                residuals, outputs = chunk.read_out(state.to(keys.dtype), keys, queries, values, mixing)
-                chunk.store_outputs(out, outputs, new_tokens, is_new, channels, S)
-                state = chunk.advance(state * mixing[5], residuals, keys, mixing, S)
-                tl.store(states + offsets, state, mask=inside & commits)
-                tl.store(target + offsets, state, mask=inside)
-            source = target
-            tl.debug_barrier()
+    """One program takes HEADS heads of one chunk. The table is older than the previous kernel, so it is read first."""
+    states, rounded_states, k, _v, g, beta = memory
+    TEAMS: tl.constexpr = S.heads // HEADS
+    SIZE: tl.constexpr = S.value_dim * S.key_dim
+    index, lowest = tl.program_id(0) // TEAMS, tl.program_id(0) % TEAMS * HEADS
+    segment = index % requests
+    request = open_chunks(segments, segment, max_step, S)
+    _start, slot, base, position, _drafts, end, crosses = request
+    first = base + index // requests * S.chunk_tokens
+    idle = (slot < 0) | (end == position) | (first >= end)
+    if not idle and index < prefetched and base > 0:
+        if crosses:
+            prefetch(states + (slot * S.heads + lowest) * SIZE, HEADS * SIZE)
         else:
-            for done in tl.range(0, SHARE, SLICE, num_stages=STAGES):
-                channels = lowest + done + tl.arange(0, SLICE)
-                offsets, inside = chunk.state_at(channels, S)
-                rounded = tl.load(source + offsets, mask=inside & (first > 0), other=0.0)
-                values = chunk.load_vectors(v, rows, live_rows, channels, S.heads, S.value_dim)
-                outputs = chunk.read_out(rounded, keys, queries, values, mixing)[1]
-                chunk.store_outputs(out, outputs, new_tokens, is_new, channels, S)
+            prefetch(rounded_states + (slot * S.heads + lowest) * SIZE, HEADS * SIZE)
+    await_inputs()
+    if idle:
+        return
+    live, rows, queries, keys = load_replayed(q, k, request, first, lowest // S.group_heads, S, RING)
+    tokens = (first + tl.arange(0, S.query_tile)) % RING
+    g += slot * (RING * S.heads) + lowest
+    beta += slot * (RING * S.householder * S.heads) + lowest
+    gates = chunk.load_gates(g, beta, rows, tokens, live, S)
+    key_products, query_products = tl.dot(keys, tl.trans(keys)), tl.dot(queries, tl.trans(keys))
+    for member in tl.range(HEADS, num_stages=1):
+        following = tl.minimum(member + 1, HEADS - 1)
+        upcoming = chunk.load_gates(g + following, beta + following, rows, tokens, live, S)
+        mixing = chunk.mix(key_products, query_products, gates, live, scale, keys.dtype, S, False)[0]
+        store_mixing(prepared, index.to(tl.int64) * S.heads + lowest + member, mixing, S)
+        gates = upcoming
 
 
-def step(
-    segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float
+@triton.jit
+def load_chunk(
+    q: tl.tensor,
+    memory: tl.tuple,
+    prepared: tl.tuple,
+    request: tl.tuple,
+    first: tl.tensor,
+    at: tl.tensor,
+    head: tl.tensor,
+    channels: tl.tensor,
+    S: tl.constexpr,
+    RING: tl.constexpr,
+) -> tl.tuple:
+    """Keys, queries, values and mixing."""
+    live, rows, queries, keys = load_replayed(q, memory[2], request, first, head // S.group_heads, S, RING)
+    v = memory[3] + (request[1] * (RING * S.householder * S.heads) + head) * S.value_dim
+    values = chunk.load_vectors(v, rows, tl.arange(0, S.chunk_rows) < live * S.householder, channels, S.heads, S.value_dim)
+    solves, scores, factors = mixing_at(prepared, at, S)
+    solve = (tl.load(solves),)
+    if S.precise:
+        solve = (solve[0], tl.load(solves + S.chunk_rows * S.chunk_rows))
+    return keys, queries, values, (solve, tl.load(scores)) + load_factors(factors, S)
+
+
+@triton.jit
+def store_new(
+    out: tl.tensor, outputs: tl.tensor, request: tl.tuple, first: tl.tensor, channels: tl.tensor, S: tl.constexpr
 ) -> None:
-    drafted = out.new_empty(len(segments) if max_step > 1 else 1, *memory.state.shape[1:])
-    options = settings.step(shape, len(segments))
-    grid = (len(segments) * shape.heads * triton.cdiv(shape.value_dim, options["SHARE"]),)
-    launch(
-        step_kernel,
-        grid,
-        segments,
-        q,
-        out,
-        *memory,
-        drafted,
-        max_step,
-        scale,
-        shape,
-        memory.ring,
-        early=True,
-        **options,
-    )
+    _, _, _, position, _, end, _ = request
+    token = tl.arange(0, S.query_tile)
+    new = (first + token >= position) & (token < tl.minimum(end - first, S.chunk_tokens))
+    chunk.store_outputs(out, outputs, first - position + token, new, channels, S)
+
+
+@triton.jit(do_not_specialize=["requests", "max_step"])
+def step_kernel(
+    segments: tl.tensor,
+    q: tl.tensor,
+    out: tl.tensor,
+    memory: tl.tuple,
+    prepared: tl.tuple,
+    requests: tl.tensor,
+    max_step: tl.tensor,
+    S: tl.constexpr,
+    RING: tl.constexpr,
+) -> None:
+    C: tl.constexpr = S.chunk_tokens
+    segment, head, channel = lane.locate(S)
+    request = open_chunks(segments, segment, max_step, S)
+    start, slot, base, position, drafts, end, crosses = request
+    channels, token = channel + tl.arange(0, chunk.VALUE_TILE), tl.arange(0, S.query_tile)
+    offsets, inside = chunk.state_at(channels, S)
+    home, at = (slot * S.heads + head) * (S.value_dim * S.key_dim), segment.to(tl.int64) * S.heads + head
+    out += (start * S.heads + head) * S.value_dim
+    await_inputs()
+    if slot < 0 or end == position:
+        for done in range(0, end - position, S.query_tile):
+            zeros = tl.zeros((channels.shape[0], token.shape[0]), tl.float32)
+            chunk.store_outputs(out, zeros, (done + token).to(tl.int64), done + token < end - position, channels, S)
+    elif crosses:
+        state = tl.load(memory[0] + home + offsets, mask=inside & (base > 0), other=0.0)
+        if RING == C:
+            state = replay(state, q, out, memory, prepared, request, base, at, head, channels, home, S, RING)
+        else:
+            for first in tl.range(base, end, C, num_stages=1):
+                state = replay(state, q, out, memory, prepared, request, first, at, head, channels, home, S, RING)
+                at += requests * S.heads
+    else:
+        rounded = tl.load(memory[1] + home + offsets, mask=inside & (base > 0), other=0.0)
+        keys, queries, values, mixing = load_chunk(q, memory, prepared, request, base, at, head, channels, S, RING)
+        store_new(out, chunk.read_out(rounded, keys, queries, values, mixing)[1], request, base, channels, S)
+
+
+@triton.jit
+def replay(
+    state: tl.tensor,
+    q: tl.tensor,
+    out: tl.tensor,
+    memory: tl.tuple,
+    prepared: tl.tuple,
+    request: tl.tuple,
+    first: tl.tensor,
+    at: tl.tensor,
+    head: tl.tensor,
+    channels: tl.tensor,
+    home: tl.tensor,
+    S: tl.constexpr,
+    RING: tl.constexpr,
+) -> tl.tensor:
+    keys, queries, values, mixing = load_chunk(q, memory, prepared, request, first, at, head, channels, S, RING)
+    residuals, outputs = chunk.read_out(state.to(keys.dtype), keys, queries, values, mixing)
+    store_new(out, outputs, request, first, channels, S)
+    state = chunk.advance(state * mixing[5], residuals, keys, mixing, S)
+    if first + S.chunk_tokens <= request[4]:
+        offsets, inside = chunk.state_at(channels, S)
+        tl.store(memory[0] + home + offsets, state, mask=inside)
+        tl.store(memory[1] + home + offsets, state, mask=inside)
+    return state
+
+
+def step(segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float) -> None:
+    requests = len(segments)
+    chunks = requests * triton.cdiv(memory.ring, shape.chunk_tokens)
+    prepared = tuple(Prepared.empty(chunks, q, shape))
+    prefetched = min(requests, settings.PREFETCH_BYTES // (shape.heads * shape.value_dim * shape.key_dim * 2))
+    options = settings.mix_step(shape, requests)
+    arguments = (segments, q, tuple(memory), prepared, requests, prefetched, max_step, scale, shape, memory.ring)
+    launch(mix_step_kernel, (chunks * shape.heads // options["HEADS"],), *arguments, early=True, **options)
+    arguments = (segments, q, out, tuple(memory), prepared, requests, max_step, shape, memory.ring)
+    launch(step_kernel, lane.grid(segments, shape), *arguments, early=True, **settings.step(shape))
