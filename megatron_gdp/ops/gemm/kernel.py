@@ -160,6 +160,11 @@ def _dense_axis(matrix: Tensor) -> int | None:
     return axis if aligned and strides[axis] == 1 and 0 < run <= step and shape[1 - axis] > 0 else None
 
 
+def _has_wide_rows(matrix: Tensor) -> bool:
+    """Whether Triton, which notices only multiples of 16, can tell that the rows are aligned."""
+    return matrix.stride(1) == 1 and matrix.stride(0) % 16 == 0 and matrix.data_ptr() % 16 == 0
+
+
 def _describe(matrix: Tensor, block: list[int], axis: int | None) -> TensorDescriptor:
     order = 1 if axis == 1 else -1
     return TensorDescriptor(matrix, matrix.shape[::order], matrix.stride()[::order], block[::order])
@@ -175,7 +180,13 @@ def launch_gemm(
         tile = GENERAL
     elif tile is None:
         tile = tile_for(rows, columns)
-    slices = max(1, tile.rows * tile.columns * out.element_size() // STORE_BYTES)
+    # An addend takes the shared memory that a store by descriptor would.
+    store_by_descriptor = tile.tma and tile.resident > 0 and addend is None and _dense_axis(out) == 1
+    # Only in the usual layouts is a tile known to need no more shared memory than at the result's own width.
+    usual = store_by_descriptor or (
+        columns % 16 == 0 and all(t is None or (t.dtype == out.dtype and _has_wide_rows(t)) for t in (out, addend))
+    )
+    slices = max(1, tile.rows * tile.columns * (out.element_size() if usual else 4) // STORE_BYTES)
     descriptors: list[TensorDescriptor | None] = [None, None, None]
     if tile.tma:
         if device >= 0 and device == torch.cuda.current_device():
@@ -183,7 +194,7 @@ def launch_gemm(
             torch.cuda.set_device(device)
         descriptors[0] = _describe(a, [tile.rows, tile.depth], a_axis)
         descriptors[1] = _describe(b, [tile.depth, tile.columns], b_axis)
-        if tile.resident and _dense_axis(out) == 1:
+        if store_by_descriptor:
             descriptors[2] = _describe(out, [tile.rows, tile.columns // slices], 1)
     programs = -(-rows // tile.rows) * -(-columns // tile.columns)
     if tile.resident:

@@ -22,7 +22,7 @@ ROW_LIMITS = (16, 32, 128, 512, 2048)
 COLUMN_LIMITS = (2048, 16384)
 
 _SQUARE = Tile(128, 128, 64, 8, 4, tma=True, resident=1)
-_LARGE = Tile(128, 256, 64, 8, 3, tma=True, resident=1)
+_LARGE = Tile(128, 256, 64, 8, 4, tma=True, resident=1)
 TILES = (
     (Tile(16, 8, 256, 2, 6), Tile(16, 32, 128, 4, 5), Tile(16, 64, 128, 4, 4)),
     (Tile(16, 16, 256, 2, 6), Tile(32, 32, 128, 4, 4), Tile(32, 64, 128, 4, 4, swap=True)),

@@ -24,7 +24,9 @@ def block_channels(
 
 @triton.jit
 def mean(x: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tensor:
-    return device.row_sum(x)[:, None] * (1.0 / GROUP_SIZE)
+    total = device.row_sum(x)
+    # A lone sum becomes a scalar. As a tensor it lends its layout to the row, and every thread holds every channel.
+    return (total.item() if x.shape[0] == 1 else total[:, None]) * (1.0 / GROUP_SIZE)
 
 
 @triton.jit
