@@ -63,3 +63,11 @@ def prefetch(pointer: tl.tensor, ELEMENTS: tl.constexpr) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def laid_out_like(x: tl.tensor, model: tl.tensor) -> tl.tensor:
+    """x broadcast in `model`'s register layout, at no cost. Else Triton may build it elsewhere and move all of it."""
+    if tl.target_info.cuda_capability_geq(8, 0):
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f,f", [x, model], tl.float32, is_pure=True, pack=1)
+    return x

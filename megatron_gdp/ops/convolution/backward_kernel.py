@@ -1,5 +1,7 @@
 """The gradient of the projection's v, k, q and gate columns, recomputing the activations on the way."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +15,7 @@ from ..segments.kernel import load_span, plan_spans, prefill_part
 from . import channels as shared
 from .layout import GRADIENT_SPAN, TAPS, Front, Weights, channel_major
 
-SETTINGS = {"TILE": 512, "num_warps": 4, "AHEAD": 4}
+SETTINGS: dict[str, Any] = {"TILE": 512, "num_warps": 4, "AHEAD": 4}
 SPAN = tl.constexpr(GRADIENT_SPAN)
 
 

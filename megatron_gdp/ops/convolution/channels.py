@@ -54,7 +54,7 @@ def load_ahead(
     x: tl.tensor, first: tl.tensor, end: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr, AHEAD: tl.constexpr
 ) -> tl.tuple:
     """AHEAD rows from `first`, zero from `end` on. The compiler does not pipeline a loop that shifts a window."""
-    rows = ()
+    rows: tl.tuple = ()
     for ahead in tl.static_range(AHEAD):
         rows += (tl.load(x + (first + ahead) * STRIDE, mask=inside & (first + ahead < end), other=0.0),)
     return rows

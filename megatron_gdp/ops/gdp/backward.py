@@ -28,5 +28,5 @@ def backward(
     del prepared  # its memory serves the gradients
     grads = Stream(*map(torch.empty_like, stream))
     pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)
-    state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape, scale)
+    state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape)
     return grads, initial_grad

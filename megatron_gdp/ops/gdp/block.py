@@ -6,6 +6,11 @@ import triton.language as tl
 from . import chunk
 from .chunk import BLOCK_ROWS, VALUE_TILE
 
+# A block's marks, BLOCK_ROWS floats each: beta and the halves of the running decay, then the factors by which rows read
+# the start state and write the end state, by which queries read the start state, and by which that fades in all.
+MARKS = tl.constexpr(9)
+BETA, HIGH, LOW, TOKEN_HIGH, TOKEN_LOW, READ, WRITE, ASK, TOTAL = map(tl.constexpr, range(MARKS.value))
+
 
 @triton.jit
 def places(count: tl.tensor, S: tl.constexpr) -> tl.tuple:
@@ -40,18 +45,46 @@ def load_inputs(
 
 
 @triton.jit
-def load_marks(marks: tl.tensor, at: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """beta by row, and the running decay by row, by token and in all."""
-    row, token = tl.arange(0, BLOCK_ROWS), tl.minimum(tl.arange(0, S.block_query_tile), S.block_tokens - 1)
-    token_row = token // S.chunk_tokens * S.chunk_rows + token % S.chunk_tokens * S.householder
-    beta = marks + at * 3 * BLOCK_ROWS
-    high, low = beta + BLOCK_ROWS, beta + 2 * BLOCK_ROWS
-    return (
-        tl.load(beta + row),
-        (tl.load(high + row), tl.load(low + row)),
-        (tl.load(high + token_row), tl.load(low + token_row)),
-        (tl.load(high + BLOCK_ROWS - 1), tl.load(low + BLOCK_ROWS - 1)),
-    )
+def store_marks(
+    marks: tl.tensor,
+    at: tl.tensor,
+    g: tl.tensor,
+    count: tl.tensor,
+    earlier: tl.tensor,
+    beta: tl.tensor,
+    running: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Fill the rows of chunk `at`, which follows `earlier` of the `count` tokens of its block, at `g`."""
+    token, row = tl.arange(0, S.block_query_tile), tl.arange(0, S.chunk_rows)
+    decays = chunk.fixed_point(tl.load(g + token * S.heads, mask=token < count, other=0.0))
+    decay = chunk.halves(running + tl.sum(tl.where(token < earlier, decays, 0), 0))
+    total, fade = chunk.halves(tl.sum(decays, 0)), chunk.fade(decay)
+    marks += at // S.block_chunks * (MARKS * BLOCK_ROWS)
+    by_row = marks + at % S.block_chunks * S.chunk_rows + row
+    tl.store(by_row + BETA * BLOCK_ROWS, beta)
+    tl.store(by_row + HIGH * BLOCK_ROWS, decay[0])
+    tl.store(by_row + LOW * BLOCK_ROWS, decay[1])
+    tl.store(by_row + READ * BLOCK_ROWS, -(fade * beta))
+    tl.store(by_row + WRITE * BLOCK_ROWS, chunk.fade_between(total, decay) * beta)
+    tl.store(by_row + TOTAL * BLOCK_ROWS, chunk.fade(total))
+    by_token = marks + earlier + row // S.householder
+    leads = (row % S.householder == 0) & (row < S.chunk_tokens * S.householder)
+    tl.store(by_token + TOKEN_HIGH * BLOCK_ROWS, decay[0], mask=leads)
+    tl.store(by_token + TOKEN_LOW * BLOCK_ROWS, decay[1], mask=leads)
+    tl.store(by_token + ASK * BLOCK_ROWS, fade * scale, mask=leads)
+
+
+@triton.jit
+def row_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr) -> tl.tensor:
+    return tl.load(marks + (at * MARKS + MARK) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))
+
+
+@triton.jit
+def token_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, S.block_query_tile)
+    return tl.load(marks + (at * MARKS + MARK) * BLOCK_ROWS + token, mask=token < S.block_tokens, other=0.0)
 
 
 @triton.jit

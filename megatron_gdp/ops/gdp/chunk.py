@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..arithmetic import device
+from ..arithmetic.launch import laid_out_like
 from . import layout
 
 DECAY_LIMIT = tl.constexpr(layout.DECAY_LIMIT)
@@ -69,13 +70,13 @@ def fade_between(later: tl.tuple, earlier: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def down(decay: tl.tuple) -> tl.tuple:
-    return decay[0][:, None], decay[1][:, None]
+def down(decay: tl.tuple, matrix: tl.tensor) -> tl.tuple:
+    return laid_out_like(decay[0][:, None], matrix), laid_out_like(decay[1][:, None], matrix)
 
 
 @triton.jit
-def across(decay: tl.tuple) -> tl.tuple:
-    return decay[0][None, :], decay[1][None, :]
+def across(decay: tl.tuple, matrix: tl.tensor) -> tl.tuple:
+    return laid_out_like(decay[0][None, :], matrix), laid_out_like(decay[1][None, :], matrix)
 
 
 @triton.jit
@@ -106,18 +107,31 @@ def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def invert(lower: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1 on the live rows, by block doubling."""
-    row = tl.arange(0, S.chunk_rows)
+def couple(left: tl.tensor, corner: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """total + left @ corner @ right"""
+    reach = product(terms(left, tl.float16, PRECISE), terms(corner, tl.float16, PRECISE), tl.zeros_like(total))
+    return product(terms(reach, tl.float16, PRECISE), terms(right, tl.float16, PRECISE), total)
+
+
+@triton.jit
+def invert_half(minus_lower: tl.tensor, live: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    row = tl.arange(0, 16)
     apart = row[:, None] ^ row[None, :]
-    inverse = tl.where(apart == 0, live[:, None].to(tl.float32), tl.where(apart == 1, -lower, 0.0))
-    for level in tl.static_range(1, 6):
-        if S.chunk_rows > 2**level:
-            blocks = terms(inverse, tl.float16, S.precise)
-            corner = terms(tl.where(apart >> level == 1, -lower, 0.0), tl.float16, S.precise)
-            reach = product(blocks, corner, tl.zeros_like(inverse))
-            inverse = product(terms(reach, tl.float16, S.precise), blocks, inverse)
+    inverse = tl.where(apart == 0, (row[:, None] < live).to(tl.float32), tl.where(apart == 1, minus_lower, 0.0))
+    for level in tl.static_range(1, 4):
+        inverse = couple(inverse, tl.where(apart >> level == 1, minus_lower, 0.0), inverse, inverse, PRECISE)
     return inverse
+
+
+@triton.jit
+def invert(lower: tl.tensor, live: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """(I + lower)^-1 on the first `live` of 32 rows, by block doubling. Tiles of zeros add nothing, and are skipped."""
+    left, right = tl.split(tl.permute(tl.reshape(-lower, (2, 16, 2, 16)), (1, 3, 0, 2)))
+    first, corner = tl.split(left)
+    first, second = invert_half(first, live, PRECISE), invert_half(tl.split(right)[1], live - 16, PRECISE)
+    zeros = tl.zeros_like(corner)
+    tiles = tl.join(tl.join(first, couple(second, corner, first, zeros, PRECISE)), tl.join(zeros, second))
+    return tl.reshape(tl.permute(tiles, (2, 0, 3, 1)), (32, 32))
 
 
 @triton.jit
@@ -146,15 +160,15 @@ def mix(
     running = tl.cumsum(fixed_point(tl.where(row % S.householder == 0, row_g, 0.0)), 0)
     by_token = fixed_point(token_g)
     row_decay, token_decay, total = halves(running), halves(tl.cumsum(by_token, 0)), halves(tl.sum(by_token, 0))
-    links = key_products * fade_between(down(row_decay), across(row_decay))
-    scores = query_products * fade_between(down(token_decay), across(row_decay))
+    links = key_products * fade_between(down(row_decay, key_products), across(row_decay, key_products))
+    scores = query_products * fade_between(down(token_decay, query_products), across(row_decay, query_products))
     if BACKWARD:
         links, scores = links * beta[:, None], scores * scale
         read, write = fade_between(total, row_decay), -(fade(row_decay) * beta)
     else:
         links, scores = links * beta[None, :], scores * (beta * scale)[None, :]
         read, write = fade(row_decay), fade_between(total, row_decay) * beta
-    inverse = invert(tl.where(row[:, None] > row[None, :], links, 0.0), row < count * S.householder, S)
+    inverse = invert(tl.where(row[:, None] > row[None, :], links, 0.0), count * S.householder, S.precise)
     scores = tl.where(row[None, :] // S.householder <= token[:, None], scores, 0.0).to(dtype)
     token_fade = tl.where(token < count, fade(token_decay) * scale, 0.0)
     return (terms(inverse, dtype, S.precise), scores, read, write, token_fade, fade(total)), beta, running

@@ -76,7 +76,9 @@ def open_prepared(
 
 
 @triton.jit
-def open_saved(states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def open_saved(
+    states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     CHANNELS: tl.constexpr = S.value_tiles * VALUE_TILE
     return (
         own_rows(states, block, blocks, CHANNELS, S.key_tile, VALUE_TILE, S.key_tile),
@@ -88,7 +90,7 @@ def open_saved(states: tl.tensor, residuals: tl.tensor, block: tl.tensor, blocks
 def load_mixing(prepared: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
     R: tl.constexpr = S.chunk_rows
     solves, scores, factors = prepared
-    solve = (solves.load([index * S.terms * R, 0]),)
+    solve: tl.tuple = (solves.load([index * S.terms * R, 0]),)
     if S.precise:
-        solve = (solve[0], solves.load([(index * S.terms + 1) * R, 0]))
+        solve += (solves.load([(index * S.terms + 1) * R, 0]),)
     return (solve, scores.load([index * S.query_tile, 0])) + load_factors(factors + index * 4 * R, S)

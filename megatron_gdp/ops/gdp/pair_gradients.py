@@ -45,7 +45,9 @@ def pair_gradients_kernel(
     for member in tl.range(S.group_heads, num_stages=STAGES):
         head = group * S.group_heads + member
         at, first_row = head.to(tl.int64) * block_count + index, start * S.householder * S.heads + head
-        beta, row_decay, token_decay, _total = block.load_marks(marks, at, S)
+        beta = block.row_mark(marks, at, block.BETA)
+        row_decay = block.row_mark(marks, at, block.HIGH), block.row_mark(marks, at, block.LOW)
+        token_decay = block.token_mark(marks, at, block.TOKEN_HIGH, S), block.token_mark(marks, at, block.TOKEN_LOW, S)
         links, scores = tl.zeros_like(key_products), tl.zeros_like(query_products)
         for tile in tl.static_range(VALUE_TILES):
             channels = tl.arange(0, chunk.VALUE_TILE) + tile * chunk.VALUE_TILE
@@ -62,10 +64,18 @@ def pair_gradients_kernel(
         # Sums with one term that is not zero are exact in any order.
         diagonal = tl.sum(tl.where(row[:, None] == row[None, :], links, 0.0), 1)
         tl.store(beta_grad + first_row + rows * S.heads, diagonal, mask=live)
-        links = links * chunk.fade_between(down(row_decay), across(row_decay)) * (-beta[:, None] * beta[None, :])
+        links = (
+            links
+            * chunk.fade_between(down(row_decay, link_sum), across(row_decay, link_sum))
+            * (-beta[:, None] * beta[None, :])
+        )
         links = tl.where(row[:, None] > row[None, :], links, 0.0)
-        scores = scores * chunk.fade_between(across(token_decay), down(row_decay)) * (beta * scale)[:, None]
-        scores = tl.where(row_token[:, None] <= token[None, :], scores, 0.0)
+        scores = (
+            scores
+            * chunk.fade_between(across(token_decay, score_sum), down(row_decay, score_sum))
+            * (beta * scale)[:, None]
+        )
+        scores = tl.where(row_token[:, None] <= tl.where(token < count, token, -1)[None, :], scores, 0.0)
         link_sum, score_sum = link_sum + links, score_sum + scores
         by_reader = tl.dot((links * key_products).to(tl.bfloat16), block.indicator(row_before))
         by_writer = tl.dot((scores * query_products).to(tl.bfloat16), block.indicator(token[:, None] >= token[None, :]))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arithmetic.launch import launch
 from ..segments.kernel import load_span
-from . import chunk, settings
+from . import block, chunk, settings
 from .layout import BLOCK_ROWS, Geometry, Stream
 
 
@@ -81,8 +81,8 @@ def prepare_kernel(
 ) -> None:
     R: tl.constexpr = S.chunk_rows
     index, group = tl.program_id(0) // S.groups, tl.program_id(0) % S.groups
-    block, earlier = index // S.block_chunks, index % S.block_chunks * S.chunk_tokens
-    start, count, _ = load_span(blocks, block)
+    earlier = index % S.block_chunks * S.chunk_tokens
+    start, count, _ = load_span(blocks, index // S.block_chunks)
     if count == 0:
         return
     first, row, token, key = start + earlier, tl.arange(0, R), tl.arange(0, S.query_tile), tl.arange(0, S.key_tile)
@@ -99,7 +99,9 @@ def prepare_kernel(
         head = group * S.group_heads + member
         following = group * S.group_heads + tl.minimum(member + 1, S.group_heads - 1)
         upcoming = chunk.load_gates(g + following, beta + following, row, token, live, S)
-        mixing, strength, running = chunk.mix(products[0], products[1], gates, live, scale, keys.dtype, S, marks is not None)
+        mixing, strength, running = chunk.mix(
+            products[0], products[1], gates, live, scale, keys.dtype, S, marks is not None
+        )
         gates = upcoming
         if CLOSED_ONLY:
             closed = live == S.chunk_tokens
@@ -107,26 +109,38 @@ def prepare_kernel(
         at = head.to(tl.int64) * chunks + index
         store_mixing(prepared, at, mixing, S)
         if marks is not None:
-            past = tl.arange(0, S.block_query_tile)
-            before = tl.load(g + (past - earlier) * S.heads + head, mask=past < tl.minimum(earlier, count), other=0.0)
-            high, low = chunk.halves(running + tl.sum(chunk.fixed_point(before), 0))
-            mark = marks + at // S.block_chunks * 3 * chunk.BLOCK_ROWS + index % S.block_chunks * R + row
-            tl.store(mark, strength)
-            tl.store(mark + chunk.BLOCK_ROWS, high)
-            tl.store(mark + 2 * chunk.BLOCK_ROWS, low)
+            block_g = g + head - earlier * S.heads
+            block.store_marks(marks, at, block_g, count, earlier, strength, running, scale, S)
 
 
 def empty_marks(blocks: Tensor, shape: Geometry) -> Tensor:
-    """For each row of a block: beta, and the two halves of the block's running decay."""
-    return blocks.new_empty(shape.heads, len(blocks), 3, BLOCK_ROWS, dtype=torch.float32)
+    return blocks.new_empty(shape.heads, len(blocks), block.MARKS.value, BLOCK_ROWS, dtype=torch.float32)
 
 
 def prepare(
-    blocks: Tensor, stream: Stream, shape: Geometry, scale: float, *, marks: Tensor | None = None, closed_only: bool = False
+    blocks: Tensor,
+    stream: Stream,
+    shape: Geometry,
+    scale: float,
+    *,
+    marks: Tensor | None = None,
+    closed_only: bool = False,
 ) -> Prepared:
     """With `marks`, fill them and prepare the backward. With `closed_only`, an open chunk leaves the state as it is."""
     chunks = len(blocks) * shape.block_chunks
     prepared = Prepared.empty(chunks, stream.k, shape)
-    arguments = (blocks, stream.q, stream.k, stream.g, stream.beta, tuple(prepared), marks, chunks, scale, shape, closed_only)
+    arguments = (
+        blocks,
+        stream.q,
+        stream.k,
+        stream.g,
+        stream.beta,
+        tuple(prepared),
+        marks,
+        chunks,
+        scale,
+        shape,
+        closed_only,
+    )
     launch(prepare_kernel, (chunks * shape.groups,), *arguments, **settings.prepare(shape))
     return prepared

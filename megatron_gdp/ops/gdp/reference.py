@@ -237,7 +237,8 @@ def step(
     segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float
 ) -> None:
     """Write the outputs of the step parts, whose other inputs are in the rings, by replaying their open chunks."""
-    replays, places = [], []
+    replays: list[Part] = []
+    places: list[tuple[int, int, int]] = []
     for part in split(segments, max_step, shape.chunk_tokens)[0]:
         if part.slot < 0:
             out[part.start : part.start + part.tokens] = 0

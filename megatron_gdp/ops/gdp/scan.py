@@ -64,12 +64,13 @@ def scan_kernel(
         rounded = state.to(key_tile.dtype)
         residuals, outputs = chunk.read_out(rounded, key_tile, query_tile, value_tile, mixing)
         state = chunk.advance(state * mixing[5], residuals, key_tile, mixing, S)
-        chunk.store_outputs(out, outputs, token, token < tl.minimum(count - index * C, C), channels, S)
-        out += C * S.heads * S.value_dim
         if saved_states is not None:
             kept_residuals.store([index * S.chunk_rows, channel], tl.trans(residuals.to(key_tile.dtype)))
             if index % S.block_chunks == 0:
                 kept_states.store([index // S.block_chunks * S.value_tiles * chunk.VALUE_TILE + channel, 0], rounded)
+        # Last, because the fence before a descriptor's store waits for every earlier store.
+        chunk.store_outputs(out, outputs, token, token < tl.minimum(count - index * C, C), channels, S)
+        out += C * S.heads * S.value_dim
     if final is not None:
         tl.store(final + home + offsets, state, mask=moves)
     if rounded_final is not None:
@@ -115,4 +116,6 @@ def prefill(
 ) -> None:
     inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True))
     outputs = (out, memory.state, memory.state, memory.rounded_state, None, None)
-    launch(scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), max_step, shape, **settings.scan(shape))
+    launch(
+        scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), max_step, shape, **settings.scan(shape)
+    )

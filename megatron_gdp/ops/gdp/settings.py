@@ -1,30 +1,32 @@
 """Launch settings of the gated delta product. None of them changes a bit."""
 
+from typing import Any
+
 from .layout import Geometry
 
 PREFETCH_BYTES = 20 << 20  # of rounded states; more would push the first out of L2 before they are used
 
 
-def prepare(shape: Geometry) -> dict[str, int]:
+def prepare(shape: Geometry) -> dict[str, Any]:
     return {"num_warps": 1}
 
 
-def scan(shape: Geometry) -> dict[str, int]:
+def scan(shape: Geometry) -> dict[str, Any]:
     return {"num_warps": 4, "STAGES": 4 if shape.key_tile <= 128 else 2}
 
 
-def pair_gradients(shape: Geometry) -> dict[str, int]:
+def pair_gradients(shape: Geometry) -> dict[str, Any]:
     return {"num_warps": 4, "STAGES": 2 if shape.value_tiles <= 2 else 1}
 
 
-def state_gradients(shape: Geometry) -> dict[str, int]:
-    return {"num_warps": 4, "STAGES": 2} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
+def state_gradients(shape: Geometry) -> dict[str, Any]:
+    return {"num_warps": 4, "STAGES": 1} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
 
 
-def mix_step(shape: Geometry, requests: int) -> dict[str, int]:
+def mix_step(shape: Geometry, requests: int) -> dict[str, Any]:
     """A program shares k.k among a group's heads once there are programs enough to fill the GPU."""
     return {"num_warps": 1, "HEADS": shape.group_heads if requests * shape.groups >= 1024 else 1}
 
 
-def step(shape: Geometry) -> dict[str, int]:
-    return {"num_warps": 4}
+def step(shape: Geometry) -> dict[str, Any]:
+    return {"num_warps": 4, "maxnreg": 168} if shape.key_tile <= 128 else {"num_warps": 4}

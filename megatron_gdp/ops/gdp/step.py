@@ -28,14 +28,27 @@ def open_chunks(segments: tl.tensor, segment: tl.tensor, max_step: tl.tensor, S:
 
 
 @triton.jit
+def ring_rows(first: tl.tensor, end: tl.tensor, S: tl.constexpr, RING: tl.constexpr) -> tl.tuple:
+    """How many tokens the chunk that starts at position `first` has, and where its rows lie in the rings."""
+    rows = (first % RING * S.householder + tl.arange(0, S.chunk_rows)) % (RING * S.householder)
+    return tl.minimum(end - first, S.chunk_tokens), rows
+
+
+@triton.jit
 def load_replayed(
-    q: tl.tensor, k: tl.tensor, request: tl.tuple, first: tl.tensor, group: tl.tensor, S: tl.constexpr, RING: tl.constexpr
+    q: tl.tensor,
+    k: tl.tensor,
+    request: tl.tuple,
+    first: tl.tensor,
+    group: tl.tensor,
+    S: tl.constexpr,
+    RING: tl.constexpr,
 ) -> tl.tuple:
-    """The chunk that starts at position `first`: its tokens, their ring rows, its new queries and all its keys."""
+    """`ring_rows`, then the chunk's new queries and all its keys."""
     M: tl.constexpr = S.householder
     start, slot, _, position, _, end, _ = request
     row, token, key = tl.arange(0, S.chunk_rows), tl.arange(0, S.query_tile), tl.arange(0, S.key_tile)
-    live, rows = tl.minimum(end - first, S.chunk_tokens), (first % RING * M + row) % (RING * M)
+    live, rows = ring_rows(first, end, S, RING)
     q += ((start + first - position) * S.groups + group) * S.key_dim
     k += (slot * (RING * M * S.groups) + group) * S.key_dim
     queries = chunk.load_vectors(q, token, (token >= position - first) & (token < live), key, S.groups, S.key_dim)
@@ -74,11 +87,12 @@ def mix_step_kernel(
     await_inputs()
     if idle:
         return
-    live, rows, queries, keys = load_replayed(q, k, request, first, lowest // S.group_heads, S, RING)
+    live, rows = ring_rows(first, end, S, RING)
     tokens = (first + tl.arange(0, S.query_tile)) % RING
     g += slot * (RING * S.heads) + lowest
     beta += slot * (RING * S.householder * S.heads) + lowest
     gates = chunk.load_gates(g, beta, rows, tokens, live, S)
+    queries, keys = load_replayed(q, k, request, first, lowest // S.group_heads, S, RING)[2:]
     key_products, query_products = tl.dot(keys, tl.trans(keys)), tl.dot(queries, tl.trans(keys))
     for member in tl.range(HEADS, num_stages=1):
         following = tl.minimum(member + 1, HEADS - 1)
@@ -91,35 +105,41 @@ def mix_step_kernel(
 @triton.jit
 def load_chunk(
     q: tl.tensor,
-    memory: tl.tuple,
+    k: tl.tensor,
     prepared: tl.tuple,
     request: tl.tuple,
     first: tl.tensor,
     at: tl.tensor,
     head: tl.tensor,
-    channels: tl.tensor,
     S: tl.constexpr,
     RING: tl.constexpr,
 ) -> tl.tuple:
-    """Keys, queries, values and mixing."""
-    live, rows, queries, keys = load_replayed(q, memory[2], request, first, head // S.group_heads, S, RING)
-    v = memory[3] + (request[1] * (RING * S.householder * S.heads) + head) * S.value_dim
-    values = chunk.load_vectors(v, rows, tl.arange(0, S.chunk_rows) < live * S.householder, channels, S.heads, S.value_dim)
+    """Everything but the values and the state. Those need a barrier, which no later load could cross."""
     solves, scores, factors = mixing_at(prepared, at, S)
-    solve = (tl.load(solves),)
+    factors = load_factors(factors, S)
+    solve: tl.tuple = (tl.load(solves),)
     if S.precise:
-        solve = (solve[0], tl.load(solves + S.chunk_rows * S.chunk_rows))
-    return keys, queries, values, (solve, tl.load(scores)) + load_factors(factors, S)
+        solve += (tl.load(solves + S.chunk_rows * S.chunk_rows),)
+    return ((solve, tl.load(scores)) + factors,) + load_replayed(q, k, request, first, head // S.group_heads, S, RING)
 
 
 @triton.jit
-def store_new(
-    out: tl.tensor, outputs: tl.tensor, request: tl.tuple, first: tl.tensor, channels: tl.tensor, S: tl.constexpr
-) -> None:
-    _, _, _, position, _, end, _ = request
-    token = tl.arange(0, S.query_tile)
-    new = (first + token >= position) & (token < tl.minimum(end - first, S.chunk_tokens))
-    chunk.store_outputs(out, outputs, first - position + token, new, channels, S)
+def replay(
+    rounded: tl.tensor,
+    loaded: tl.tuple,
+    v: tl.tensor,
+    out: tl.tensor,
+    new: tl.tensor,
+    channels: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Store the outputs of a chunk whose first token is `new` tokens after the step's first; return its residuals."""
+    mixing, live, rows, queries, keys = loaded
+    row, token = tl.arange(0, S.chunk_rows), tl.arange(0, S.query_tile)
+    values = chunk.load_vectors(v, rows, row < live * S.householder, channels, S.heads, S.value_dim)
+    residuals, outputs = chunk.read_out(rounded, keys, queries, values, mixing)
+    chunk.store_outputs(out, outputs, new + token, (new + token >= 0) & (token < live), channels, S)
+    return residuals
 
 
 @triton.jit(do_not_specialize=["requests", "max_step"])
@@ -142,59 +162,55 @@ def step_kernel(
     offsets, inside = chunk.state_at(channels, S)
     home, at = (slot * S.heads + head) * (S.value_dim * S.key_dim), segment.to(tl.int64) * S.heads + head
     out += (start * S.heads + head) * S.value_dim
+    states, rounded_states, k, v, _g, _beta = memory
+    v += (slot * (RING * S.householder * S.heads) + head) * S.value_dim
     await_inputs()
     if slot < 0 or end == position:
         for done in range(0, end - position, S.query_tile):
             zeros = tl.zeros((channels.shape[0], token.shape[0]), tl.float32)
             chunk.store_outputs(out, zeros, (done + token).to(tl.int64), done + token < end - position, channels, S)
     elif crosses:
-        state = tl.load(memory[0] + home + offsets, mask=inside & (base > 0), other=0.0)
-        if RING == C:
-            state = replay(state, q, out, memory, prepared, request, base, at, head, channels, home, S, RING)
-        else:
-            for first in tl.range(base, end, C, num_stages=1):
-                state = replay(state, q, out, memory, prepared, request, first, at, head, channels, home, S, RING)
-                at += requests * S.heads
+        loaded = load_chunk(q, k, prepared, request, base, at, head, S, RING)
+        state = tl.load(states + home + offsets, mask=inside & (base > 0), other=0.0)
+        for index in tl.static_range((RING + C - 1) // C):
+            first = base + index * C
+            if index == 0 or first < end:
+                current = loaded
+                if index > 0:
+                    current = load_chunk(q, k, prepared, request, first, at + index * requests * S.heads, head, S, RING)
+                mixing, keys = current[0], current[4]
+                residuals = replay(state.to(keys.dtype), current, v, out, first - position, channels, S)
+                if RING >= (index + 1) * C:
+                    state = chunk.advance(state * mixing[5], residuals, keys, mixing, S)
+                    if first + C <= drafts:
+                        tl.store(states + home + offsets, state, mask=inside)
+                        tl.store(rounded_states + home + offsets, state, mask=inside)
     else:
-        rounded = tl.load(memory[1] + home + offsets, mask=inside & (base > 0), other=0.0)
-        keys, queries, values, mixing = load_chunk(q, memory, prepared, request, base, at, head, channels, S, RING)
-        store_new(out, chunk.read_out(rounded, keys, queries, values, mixing)[1], request, base, channels, S)
+        loaded = load_chunk(q, k, prepared, request, base, at, head, S, RING)
+        rounded = tl.load(rounded_states + home + offsets, mask=inside & (base > 0), other=0.0)
+        replay(rounded, loaded, v, out, base - position, channels, S)
 
 
-@triton.jit
-def replay(
-    state: tl.tensor,
-    q: tl.tensor,
-    out: tl.tensor,
-    memory: tl.tuple,
-    prepared: tl.tuple,
-    request: tl.tuple,
-    first: tl.tensor,
-    at: tl.tensor,
-    head: tl.tensor,
-    channels: tl.tensor,
-    home: tl.tensor,
-    S: tl.constexpr,
-    RING: tl.constexpr,
-) -> tl.tensor:
-    keys, queries, values, mixing = load_chunk(q, memory, prepared, request, first, at, head, channels, S, RING)
-    residuals, outputs = chunk.read_out(state.to(keys.dtype), keys, queries, values, mixing)
-    store_new(out, outputs, request, first, channels, S)
-    state = chunk.advance(state * mixing[5], residuals, keys, mixing, S)
-    if first + S.chunk_tokens <= request[4]:
-        offsets, inside = chunk.state_at(channels, S)
-        tl.store(memory[0] + home + offsets, state, mask=inside)
-        tl.store(memory[1] + home + offsets, state, mask=inside)
-    return state
-
-
-def step(segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float) -> None:
+def step(
+    segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float
+) -> None:
     requests = len(segments)
     chunks = requests * triton.cdiv(memory.ring, shape.chunk_tokens)
     prepared = tuple(Prepared.empty(chunks, q, shape))
     prefetched = min(requests, settings.PREFETCH_BYTES // (shape.heads * shape.value_dim * shape.key_dim * 2))
     options = settings.mix_step(shape, requests)
-    arguments = (segments, q, tuple(memory), prepared, requests, prefetched, max_step, scale, shape, memory.ring)
+    arguments: tuple[object, ...] = (
+        segments,
+        q,
+        tuple(memory),
+        prepared,
+        requests,
+        prefetched,
+        max_step,
+        scale,
+        shape,
+        memory.ring,
+    )
     launch(mix_step_kernel, (chunks * shape.heads // options["HEADS"],), *arguments, early=True, **options)
     arguments = (segments, q, out, tuple(memory), prepared, requests, max_step, shape, memory.ring)
     launch(step_kernel, lane.grid(segments, shape), *arguments, early=True, **settings.step(shape))

@@ -171,7 +171,7 @@ def test_bad_arguments_are_named_before_the_cache_changes(device):
     cache, table = poisoned_cache(SHAPE, 1, 2, device), Batch.uniform(1, 2, device).segments
     for arguments, max_step, message in [
         ((x[:, 1:], *weights), 2, "projected has shape"),
-        ((x.half(), *weights), 2, "cache has dtype"),
+        ((x.half(), None, *weights[1:]), 2, "cache has dtype"),
         ((x, weights[0][:, :, :3], *weights[1:]), 2, "conv_weight has shape"),
         ((x, weights[0], weights[1].bfloat16(), *weights[2:]), 2, "a_log has dtype"),
         ((x, weights[0], None, *weights[2:]), 2, "a_log and dt_bias"),
