@@ -69,8 +69,7 @@ ENTRIES = [
             Case("input gradient", partial(_input_gradient, 20, 48, 80)),
             Case("weight gradient", partial(_weight_gradient, 528, 48, 77)),
             Case("no tokens", partial(_weight_gradient, 16, 32, 0)),
-            # Small, but the interpreter takes every product for a tensor core's.
-            Case("fp32", partial(_views, 67, 35, 250, FP32, 3, 1), gpu_only=True),
+            Case("fp32", partial(_views, 67, 35, 250, FP32, 3, 1)),
             Case("decode in_proj", partial(_forward, 1, 12416, 1024, False), gpu_only=True),
             Case("decode out_proj", partial(_forward, 32, 1024, 2048, True), gpu_only=True),
             Case("decode head", partial(_forward, 32, 131072, 1024, False), gpu_only=True),

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import backend
+from .fma import fma_dot
 from .tensor_core import tensor_core_dot
 
 LOG2_E = math.log2(math.e)
@@ -75,12 +76,12 @@ def column_sum(x: Tensor) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor, accumulator: Tensor | None = None) -> Tensor:
-    """fp32 `accumulator + a @ b` for bf16 or fp16 operands [..., m, k] and [..., k, n]: the twin of tl.dot.
+    """fp32 `accumulator + a @ b` for operands [..., m, k] and [..., k, n]: the twin of tl.dot.
 
-    The CPU back end rounds the float64 result once, which is far cheaper than the tensor-core model.
+    The CPU back end rounds the float64 result once, which is far cheaper than modelling the hardware.
     """
     if backend.uses_kernels(a):
-        return tensor_core_dot(a, b, accumulator)
+        return (fma_dot if a.dtype == torch.float32 else tensor_core_dot)(a, b, accumulator)
     product = a.double() @ b.double()
     # Adding zero makes every zero positive, however many masked terms there were.
     return product.add_(0.0 if accumulator is None else accumulator).float()

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..arithmetic.launch import await_inputs, launch, prefetch
+from ..arithmetic.launch import await_inputs, launch
 from .tiles import GENERAL, Tile, tile_for
 
 BAND = tl.constexpr(8)  # rows of tiles that advance together, so that they share operands in L2
@@ -99,19 +99,12 @@ def gemm_kernel(
     SLICES: tl.constexpr,
     SWAP: tl.constexpr,
     PERSISTENT: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """out[rows, columns] <- (a[rows, depth] @ b[depth, columns] + bias) + addend."""
     # Either size may count tokens, so neither is specialised. This tells the compiler what wide loads need to know.
     rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     depth = depth // DEPTH_MULTIPLE * DEPTH_MULTIPLE
     program = tl.program_id(0)
-    if PREFETCH > 0:
-        # L2 is coherent, so this is safe even if the previous kernel is still writing b.
-        top, left = _corner(program, rows, columns, ROWS, COLUMNS)
-        if top == 0:
-            for ahead in range(left, tl.minimum(left + COLUMNS, columns)):
-                prefetch(b + tl.cast(ahead, tl.int64) * b_strides[1], PREFETCH)
     await_inputs()
     end = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS) if PERSISTENT else program + 1
     # Flattening lets the next tile's loads start before this tile's epilogue.
@@ -218,7 +211,6 @@ def launch_gemm(
         SLICES=slices,
         SWAP=tile.swap,
         PERSISTENT=tile.resident > 0,
-        PREFETCH=min(tile.prefetch, depth) if b_axis == 0 else 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
         early=True,

@@ -1,36 +1,13 @@
 """The eager twin of the GEMM kernels."""
 
-import torch
 from torch import Tensor
 
-from ..arithmetic import backend, eager
-
-
-def fused_multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """fp32 `a * b + c`, rounded once.
-
-    The product is exact in float64. The sum is rounded to odd there, so that rounding it again to fp32 is harmless.
-    """
-    product, c = a.double() * b.double(), c.double()
-    total = product + c
-    from_c = total - product
-    error = (product - (total - from_c)) + (c - from_c)
-    inexact = error.abs() > 0  # false for the NaN that an infinity leaves
-    overshot = inexact & ((error < 0) != (total < 0))
-    return ((total.view(torch.int64) - overshot.long()) | inexact.long()).view(torch.float64).float()
-
-
-def fma_dot(a: Tensor, b: Tensor, accumulator: Tensor | None = None) -> Tensor:
-    """`accumulator + a @ b` as one chain of fused multiply-adds per element: the twin of tl.dot on fp32 operands."""
-    total = a.new_zeros(a.shape[0], b.shape[1]) if accumulator is None else accumulator
-    for k in range(a.shape[1]):
-        total = fused_multiply_add(a[:, k, None], b[k], total)
-    return total
+from ..arithmetic import eager
 
 
 def gemm_reference(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, addend: Tensor | None) -> None:
     """out[m, n] <- (a[m, k] @ b[k, n] + bias[n]) + addend[m, n], in fp32 until the store."""
-    total = fma_dot(a, b).add_(0.0) if a.dtype == torch.float32 and backend.uses_kernels(a) else eager.dot(a, b)
+    total = eager.dot(a, b).add_(0.0)
     if bias is not None:
         total += bias
     if addend is not None:

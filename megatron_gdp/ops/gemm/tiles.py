@@ -14,22 +14,23 @@ class Tile:
     tma: bool = False  # move blocks by descriptor
     swap: bool = False  # compute the transpose, which lets wgmma (64 rows at least) serve few rows
     resident: int = 0  # programs on each multiprocessor, which loop over the tiles; 0 starts one program a tile
-    prefetch: int = 0  # how much of the summed axis of b to ask L2 for while the previous kernel drains
 
 
 # A product uses the first line and column of TILES whose limits it does not exceed.
 ROW_LIMITS = (16, 32, 128, 512, 2048)
-COLUMN_LIMITS = (2048, 16384)
+COLUMN_LIMITS = (2048, 8192, 16384)
 
-_SQUARE = Tile(128, 128, 64, 8, 4, tma=True, resident=1)
+_16_WIDE = Tile(16, 64, 128, 4, 5, tma=True, swap=True)
+_32_WIDE = Tile(32, 64, 128, 4, 4, tma=True, swap=True)
+_SQUARE = Tile(128, 128, 64, 8, 6, tma=True, resident=1)
 _LARGE = Tile(128, 256, 64, 8, 4, tma=True, resident=1)
 TILES = (
-    (Tile(16, 8, 256, 2, 6), Tile(16, 32, 128, 4, 5), Tile(16, 64, 128, 4, 4)),
-    (Tile(16, 16, 256, 2, 6), Tile(32, 32, 128, 4, 4), Tile(32, 64, 128, 4, 4, swap=True)),
-    (Tile(64, 16, 128, 4, 5, tma=True), Tile(128, 64, 64, 4, 4, tma=True), Tile(128, 128, 64, 4, 3, tma=True)),
-    (Tile(64, 64, 128, 4, 4, tma=True), _SQUARE, _LARGE),
-    (_SQUARE, _LARGE, _LARGE),
-    (_LARGE, _LARGE, _LARGE),
+    (Tile(16, 16, 256, 2, 6), _16_WIDE, _16_WIDE, _16_WIDE),
+    (Tile(16, 16, 256, 2, 6), _32_WIDE, _32_WIDE, _32_WIDE),
+    (Tile(64, 16, 256, 4, 5, tma=True), Tile(128, 64, 128, 8, 4, tma=True), _SQUARE, _SQUARE),
+    (Tile(64, 64, 128, 4, 6, tma=True), _LARGE, Tile(128, 128, 64, 4, 5, tma=True, resident=1), _LARGE),
+    (Tile(128, 128, 128, 8, 3, tma=True, resident=1), _LARGE, _LARGE, _LARGE),
+    (_LARGE, _LARGE, _LARGE, _LARGE),
 )
 
 # For operands whose strides or alignment rule out wide loads, and for fp32, which no tensor core multiplies.

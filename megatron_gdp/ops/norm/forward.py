@@ -10,6 +10,7 @@ from ..rows import load_row, store_row
 from .groups import block_channels, block_shape, inverse_rms
 
 ELEMENTS_PER_WARP = 512
+MANY_ROWS = 2048  # above this, starting programs is the limit, so each takes twice as much
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def launch_norm_forward(
 ) -> Tensor:
     rows, channels = x.shape
     y = x.new_empty(rows, channels)
-    groups, width, warps = block_shape(group_size, ELEMENTS_PER_WARP)
+    groups, width, warps = block_shape(group_size, ELEMENTS_PER_WARP * (2 if rows > MANY_ROWS else 1))
     launch(
         norm_forward_kernel,
         (rows * triton.cdiv(channels, groups * group_size),),

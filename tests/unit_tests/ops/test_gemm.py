@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_gdp.determinism.compare import difference
-from megatron_gdp.ops.arithmetic import eager
+from megatron_gdp.ops.arithmetic.fma import fused_multiply_add
 from megatron_gdp.ops.gemm import linear, matmul
 from megatron_gdp.ops.gemm.kernel import launch_gemm
-from megatron_gdp.ops.gemm.reference import fma_dot, fused_multiply_add, gemm_reference
+from megatron_gdp.ops.gemm.reference import gemm_reference
 from megatron_gdp.ops.gemm.tiles import TILES, Tile
 from megatron_gdp.ops.partial_sums import sum_partials
 
@@ -50,7 +50,6 @@ def test_bias_and_residual_join_before_the_only_rounding(kernel_device):
 # The last two keep the settings tested whether or not the table uses them.
 EVERY_TILE = {
     *(tile for line in TILES for tile in line),
-    Tile(16, 16, 128, 4, 3, prefetch=64),
     Tile(32, 64, 64, 4, 3, tma=True, swap=True),
 }
 
@@ -112,8 +111,7 @@ def test_fp32_is_not_tf32(device):
     assert linear(one, value).item() == linear(value, one).item() == 2049
 
 
-def test_fp32_kernel_is_a_chain_of_fused_multiply_adds(kernel_device, monkeypatch):
-    monkeypatch.setattr(eager, "dot", fma_dot)  # what the interpreter takes for tl.dot
+def test_fp32_kernel_is_a_chain_of_fused_multiply_adds(kernel_device):
     a, b = random(70, 50, device=kernel_device, dtype=FP32), random(50, 9, device=kernel_device, dtype=FP32)
     a[0], b[:, 0] = -1e-30, 1e-30  # underflows to -0
     want = a.new_empty(70, 9)
