@@ -51,21 +51,6 @@ def await_inputs() -> None:
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, ELEMENTS: tl.constexpr) -> None:
-    """Start moving a run of whole, aligned 16 bytes into L2."""
-    if tl.target_info.cuda_capability_geq(9, 0):
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [pointer.to(tl.int64), tl.full((), ELEMENTS * pointer.dtype.element_ty.primitive_bitwidth // 8, tl.int32)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
-
-
-@triton.jit
 def laid_out_like(x: tl.tensor, model: tl.tensor) -> tl.tensor:
     """x broadcast in `model`'s register layout, at no cost. Else Triton may build it elsewhere and move all of it."""
     if tl.target_info.cuda_capability_geq(8, 0):

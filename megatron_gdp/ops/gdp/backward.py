@@ -27,6 +27,7 @@ def backward(
     saved_grads = reverse_scan(segments, blocks, stream, prepared, out_grad, final_grad, initial_grad, shape)
     del prepared  # its memory serves the gradients
     grads = Stream(*map(torch.empty_like, stream))
-    pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)
-    state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape)
+    if len(out_grad):  # an empty tensor has no descriptor
+        pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)
+        state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape)
     return grads, initial_grad

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..arithmetic import eager
 from ..arithmetic.eager import dot
 from ..segments.reference import split
 from .layout import BLOCK_ROWS, VALUE_TILE, Geometry, Saved, Stream
@@ -56,6 +55,10 @@ class Blocks:
         return x.unflatten(3, (self.shape.block_chunks, -1)).movedim(3, 1).flatten(0, 1)
 
 
+def add_rows(x: Tensor, total: Tensor | None = None) -> Tensor:
+    return dot(x.new_ones(1, x.shape[-2], dtype=torch.bfloat16), x.bfloat16(), total)[..., 0, :]
+
+
 def pair_gradients(block: Blocks, residuals: Tensor, updates: Tensor, scale: float) -> Stream:
     """What pairs of rows inside a block contribute. For q and k, the gradients of k.q and k.k."""
     dtype, beta = block.k.dtype, block.beta
@@ -74,7 +77,7 @@ def pair_gradients(block: Blocks, residuals: Tensor, updates: Tensor, scale: flo
         score_sum.to(dtype),
         (link_sum + link_sum.mT).to(dtype),
         updates.float() * beta[..., None],
-        eager.column_sum(torch.where(block.row_before, by_writer, by_reader)),
+        add_rows(torch.where(block.row_before, by_writer, by_reader)),
         agreement.diagonal(dim1=-2, dim2=-1),
     )
 
@@ -104,7 +107,7 @@ def state_gradients(block: Blocks, saved: Saved, grads: Saved, pairs: Stream, sc
         carried = dot(state[..., None, :], state_grad[..., None])[..., 0] * fade(total)[..., None]
         by_channel = dot((ask.mT * dot(state, block.q.mT)).bfloat16(), block.token_not_before, carried)
         by_channel = F.pad(by_channel, (0, 0, 0, BLOCK_ROWS - read.shape[-1]))
-        g_grad = g_grad + eager.column_sum(torch.where(block.row_before, by_writer, by_reader) + by_channel)
+        g_grad = add_rows(torch.where(block.row_before, by_writer, by_reader) + by_channel, g_grad[..., None, :])
     return pairs._replace(q=q_grad.mT, k=k_grad, g=g_grad)
 
 

@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import chunk
 from .chunk import BLOCK_ROWS, VALUE_TILE
+from .layout import Geometry
 
 # A block's marks, BLOCK_ROWS floats each: beta and the halves of the running decay, then the factors by which rows read
 # the start state and write the end state, by which queries read the start state, and by which that fades in all.
@@ -78,29 +81,42 @@ def store_marks(
 
 @triton.jit
 def row_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr) -> tl.tensor:
-    return tl.load(marks + (at * MARKS + MARK) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))
+    return tl.load(marks + (at.to(tl.int64) * MARKS + MARK) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))
 
 
 @triton.jit
 def token_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, S.block_query_tile)
-    return tl.load(marks + (at * MARKS + MARK) * BLOCK_ROWS + token, mask=token < S.block_tokens, other=0.0)
+    return tl.load(marks + (at.to(tl.int64) * MARKS + MARK) * BLOCK_ROWS + token, mask=token < S.block_tokens, other=0.0)
+
+
+def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Tiles of a buffer of ours, with its leading axes as one."""
+    return TensorDescriptor.from_tensor(x.flatten(0, -2), [rows, columns])
+
+
+def describe_out_grad(out_grad: Tensor, shape: Geometry) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(out_grad, [shape.block_query_tile, 1, VALUE_TILE.value])
 
 
 @triton.jit
-def load_rows(x: tl.tensor, at: tl.tensor, channels: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A tile of the block's residuals or update gradients."""
-    WIDTH: tl.constexpr = S.value_tiles * VALUE_TILE
-    return tl.load(x + at * (BLOCK_ROWS * WIDTH) + tl.arange(0, BLOCK_ROWS)[:, None] * WIDTH + channels[None, :])
+def load_out_grads(out_grad: tl.tensor_descriptor, start: tl.tensor, head: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """[channels, tokens]. Tokens past the block's last are foreign, and the caller selects them away."""
+    grads = out_grad.load([start.to(tl.int32), head, tile * VALUE_TILE])
+    return tl.trans(tl.reshape(grads, (grads.shape[0], VALUE_TILE)))
 
 
 @triton.jit
-def load_out_grads(
-    out_grad: tl.tensor, start: tl.tensor, count: tl.tensor, head: tl.tensor, channels: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    token = tl.arange(0, S.block_query_tile)
-    out_grad += (start * S.heads + head) * S.value_dim
-    return chunk.load_vectors(out_grad, token, token < count, channels, S.heads, S.value_dim)
+def decay_grads_at(g_grad: tl.tensor, start: tl.tensor, count: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Pointers and mask of the block's gradients of g, as the first of the 16 equal rows of `add_rows`."""
+    row, token = tl.arange(0, 16)[:, None], tl.arange(0, S.block_query_tile)[None, :]
+    return g_grad + start * S.heads + head + token * S.heads + row * 0, (row == 0) & (token < count)
+
+
+@triton.jit
+def add_rows(x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + the sum of x's rows. A product by ones crosses warps in one step, where a tree takes six."""
+    return tl.dot(tl.full((16, x.shape[0]), 1.0, tl.float32).to(tl.bfloat16), x.to(tl.bfloat16), total)
 
 
 @triton.jit

@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arithmetic import device
 from ..arithmetic.launch import launch
 from ..segments.kernel import load_span
 from . import block, chunk, settings
 from .chunk import across, down
-from .layout import BLOCK_ROWS, Geometry, Stream
+from .layout import BLOCK_ROWS, VALUE_TILE, Geometry, Stream
 
 
 @triton.jit(do_not_specialize=["block_count"])
@@ -17,10 +16,10 @@ def pair_gradients_kernel(
     blocks: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
-    out_grad: tl.tensor,
+    out_grad: tl.tensor_descriptor,
     marks: tl.tensor,
-    residuals: tl.tensor,
-    update_grads: tl.tensor,
+    residuals: tl.tensor_descriptor,
+    update_grads: tl.tensor_descriptor,
     link_grads: tl.tensor,
     score_grads: tl.tensor,
     v_grad: tl.tensor,
@@ -44,19 +43,17 @@ def pair_gradients_kernel(
     link_sum, score_sum = tl.zeros_like(key_products), tl.zeros_like(query_products)
     for member in tl.range(S.group_heads, num_stages=STAGES):
         head = group * S.group_heads + member
-        at, first_row = head.to(tl.int64) * block_count + index, start * S.householder * S.heads + head
+        at, first_row = head * block_count + index, start * S.householder * S.heads + head
         beta = block.row_mark(marks, at, block.BETA)
         row_decay = block.row_mark(marks, at, block.HIGH), block.row_mark(marks, at, block.LOW)
         token_decay = block.token_mark(marks, at, block.TOKEN_HIGH, S), block.token_mark(marks, at, block.TOKEN_LOW, S)
         links, scores = tl.zeros_like(key_products), tl.zeros_like(query_products)
         for tile in tl.static_range(VALUE_TILES):
             channels = tl.arange(0, chunk.VALUE_TILE) + tile * chunk.VALUE_TILE
-            residual, update = (
-                block.load_rows(residuals, at, channels, S),
-                block.load_rows(update_grads, at, channels, S),
-            )
+            corner = [at * chunk.BLOCK_ROWS, tile * chunk.VALUE_TILE]
+            residual, update = residuals.load(corner), update_grads.load(corner)
             links = tl.dot(update, tl.trans(residual), links)
-            scores = tl.dot(residual, tl.trans(block.load_out_grads(out_grad, start, count, head, channels, S)), scores)
+            scores = tl.dot(residual, block.load_out_grads(out_grad, start, head, tile), scores)
             pointers, mask = chunk.vectors_at(
                 v_grad + first_row * S.value_dim, rows, live, channels, S.heads, S.value_dim
             )
@@ -79,8 +76,9 @@ def pair_gradients_kernel(
         link_sum, score_sum = link_sum + links, score_sum + scores
         by_reader = tl.dot((links * key_products).to(tl.bfloat16), block.indicator(row_before))
         by_writer = tl.dot((scores * query_products).to(tl.bfloat16), block.indicator(token[:, None] >= token[None, :]))
-        straddling = device.column_sum(tl.where(row_before, by_writer, by_reader))
-        tl.store(g_grad + (start + token) * S.heads + head, straddling, mask=token < count)
+        g_pointers, g_mask = block.decay_grads_at(g_grad, start, count, head, S)
+        straddling = tl.where(row_before, by_writer, by_reader)
+        tl.store(g_pointers, block.add_rows(straddling, tl.zeros(g_mask.shape, tl.float32)), mask=g_mask)
     link_pointers, score_pointers = block.pairs_at(link_grads, score_grads, S)
     tl.store(link_pointers, link_sum + tl.trans(link_sum))
     tl.store(score_pointers, score_sum)
@@ -103,6 +101,8 @@ def pair_gradients(
         out_grad.new_empty(programs, BLOCK_ROWS, BLOCK_ROWS),
         out_grad.new_empty(programs, BLOCK_ROWS, shape.block_query_tile),
     )
-    arguments = (blocks, stream.q, stream.k, out_grad, marks, residuals, update_grads, *pairs, *grads[2:], len(blocks))
+    rows = (block.describe(x, BLOCK_ROWS, VALUE_TILE) for x in (residuals, update_grads))
+    inputs = (blocks, stream.q, stream.k, block.describe_out_grad(out_grad, shape), marks, *rows)
+    arguments = (*inputs, *pairs, *grads[2:], len(blocks))
     launch(pair_gradients_kernel, (programs,), *arguments, scale, shape, **settings.pair_gradients(shape))
     return pairs

@@ -4,8 +4,6 @@ from typing import Any
 
 from .layout import Geometry
 
-PREFETCH_BYTES = 20 << 20  # of rounded states; more would push the first out of L2 before they are used
-
 
 def prepare(shape: Geometry) -> dict[str, Any]:
     return {"num_warps": 1}
@@ -20,7 +18,7 @@ def pair_gradients(shape: Geometry) -> dict[str, Any]:
 
 
 def state_gradients(shape: Geometry) -> dict[str, Any]:
-    return {"num_warps": 4, "STAGES": 1} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
+    return {"num_warps": 4, "STAGES": 2} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
 
 
 def mix_step(shape: Geometry, requests: int) -> dict[str, Any]:
@@ -28,5 +26,7 @@ def mix_step(shape: Geometry, requests: int) -> dict[str, Any]:
     return {"num_warps": 1, "HEADS": shape.group_heads if requests * shape.groups >= 1024 else 1}
 
 
-def step(shape: Geometry) -> dict[str, Any]:
-    return {"num_warps": 4, "maxnreg": 168} if shape.key_tile <= 128 else {"num_warps": 4}
+def step(shape: Geometry, requests: int) -> dict[str, Any]:
+    """A second round costs an idle program for each busy one, and pays only while there are a few waves of them."""
+    rounds = 2 if 256 < requests * shape.heads * shape.value_tiles <= 2048 else 1
+    return {"num_warps": 4, "maxnreg": 168 if shape.key_tile <= 128 else None, "ROUNDS": rounds}

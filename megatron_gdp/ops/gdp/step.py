@@ -1,14 +1,15 @@
 """Decode and verify: replay each request's open chunk with the arithmetic of training.
 
-One kernel mixes the chunks while the states travel to L2, and a second applies them. A state is written once per chunk
-of confirmed tokens; across an unconfirmed boundary it is carried in registers.
+One kernel mixes the chunks and a second applies them to the states. A state is written once per chunk of confirmed
+tokens; across an unconfirmed boundary it is carried in registers. Both kernels start while the one before them still
+runs, and read the segment table, which is older, before they wait for it.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arithmetic.launch import await_inputs, launch, prefetch
+from ..arithmetic.launch import await_inputs, launch
 from ..segments.kernel import step_part
 from . import chunk, lane, settings
 from .layout import Geometry, Memory
@@ -55,37 +56,28 @@ def load_replayed(
     return live, rows, queries, chunk.load_vectors(k, rows, row < live * M, key, S.groups, S.key_dim)
 
 
-@triton.jit(do_not_specialize=["requests", "prefetched", "max_step"])
+@triton.jit(do_not_specialize=["requests", "max_step"])
 def mix_step_kernel(
     segments: tl.tensor,
     q: tl.tensor,
     memory: tl.tuple,
     prepared: tl.tuple,
     requests: tl.tensor,
-    prefetched: tl.tensor,
     max_step: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
     RING: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """One program takes HEADS heads of one chunk. The table is older than the previous kernel, so it is read first."""
-    states, rounded_states, k, _v, g, beta = memory
+    """One program takes HEADS heads of one chunk."""
+    _states, _rounded_states, k, _v, g, beta = memory
     TEAMS: tl.constexpr = S.heads // HEADS
-    SIZE: tl.constexpr = S.value_dim * S.key_dim
     index, lowest = tl.program_id(0) // TEAMS, tl.program_id(0) % TEAMS * HEADS
-    segment = index % requests
-    request = open_chunks(segments, segment, max_step, S)
-    _start, slot, base, position, _drafts, end, crosses = request
+    request = open_chunks(segments, index % requests, max_step, S)
+    _start, slot, base, position, _drafts, end, _crosses = request
     first = base + index // requests * S.chunk_tokens
-    idle = (slot < 0) | (end == position) | (first >= end)
-    if not idle and index < prefetched and base > 0:
-        if crosses:
-            prefetch(states + (slot * S.heads + lowest) * SIZE, HEADS * SIZE)
-        else:
-            prefetch(rounded_states + (slot * S.heads + lowest) * SIZE, HEADS * SIZE)
     await_inputs()
-    if idle:
+    if slot < 0 or end == position or first >= end:
         return
     live, rows = ring_rows(first, end, S, RING)
     tokens = (first + tl.arange(0, S.query_tile)) % RING
@@ -153,11 +145,16 @@ def step_kernel(
     max_step: tl.tensor,
     S: tl.constexpr,
     RING: tl.constexpr,
+    ROUNDS: tl.constexpr,
 ) -> None:
+    """With two ROUNDS over the requests, those that cross a boundary go in the first, since they take longest."""
     C: tl.constexpr = S.chunk_tokens
-    segment, head, channel = lane.locate(S)
+    turn, head, channel = lane.locate(S)
+    segment = turn % requests
     request = open_chunks(segments, segment, max_step, S)
     start, slot, base, position, drafts, end, crosses = request
+    if ROUNDS == 2 and crosses != (turn < requests):
+        return
     channels, token = channel + tl.arange(0, chunk.VALUE_TILE), tl.arange(0, S.query_tile)
     offsets, inside = chunk.state_at(channels, S)
     home, at = (slot * S.heads + head) * (S.value_dim * S.key_dim), segment.to(tl.int64) * S.heads + head
@@ -197,20 +194,10 @@ def step(
     requests = len(segments)
     chunks = requests * triton.cdiv(memory.ring, shape.chunk_tokens)
     prepared = tuple(Prepared.empty(chunks, q, shape))
-    prefetched = min(requests, settings.PREFETCH_BYTES // (shape.heads * shape.value_dim * shape.key_dim * 2))
+    arguments = (tuple(memory), prepared, requests, max_step)
     options = settings.mix_step(shape, requests)
-    arguments: tuple[object, ...] = (
-        segments,
-        q,
-        tuple(memory),
-        prepared,
-        requests,
-        prefetched,
-        max_step,
-        scale,
-        shape,
-        memory.ring,
-    )
-    launch(mix_step_kernel, (chunks * shape.heads // options["HEADS"],), *arguments, early=True, **options)
-    arguments = (segments, q, out, tuple(memory), prepared, requests, max_step, shape, memory.ring)
-    launch(step_kernel, lane.grid(segments, shape), *arguments, early=True, **settings.step(shape))
+    grid = (chunks * shape.heads // options["HEADS"],)
+    launch(mix_step_kernel, grid, segments, q, *arguments, scale, shape, memory.ring, early=True, **options)
+    options = settings.step(shape, requests)
+    grid = (options["ROUNDS"] * lane.grid(segments, shape)[0],)
+    launch(step_kernel, grid, segments, q, out, *arguments, shape, memory.ring, early=True, **options)
