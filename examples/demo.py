@@ -12,8 +12,7 @@ from pydoc_data.topics import topics
 import torch
 import tyro
 
-import megatron_gdp as gdp
-from megatron_gdp.cli import hide_import_notices
+from megatron_gdp import LLM, SamplingParams
 
 PROMPTS = [
     "The ",
@@ -58,8 +57,8 @@ def main(steps: int = 200, tokens: int = 100, runs: Path = Path("runs")) -> int:
     print(
         f"\n2. Generating: {len(PROMPTS)} requests share {SLOTS} slots, with {DRAFTS} n-gram drafts a step", flush=True
     )
-    llm = gdp.LLM(out, drafter="ngram", num_speculative_tokens=DRAFTS, max_requests=SLOTS, max_tokens_per_step=32)
-    params = [gdp.SamplingParams(max_tokens=tokens, temperature=0.6, top_p=0.95, seed=i) for i in range(len(PROMPTS))]
+    llm = LLM(out, drafter="ngram", num_speculative_tokens=DRAFTS, max_requests=SLOTS, max_tokens_per_step=32)
+    params = [SamplingParams(max_tokens=tokens, temperature=0.6, top_p=0.95, seed=i) for i in range(len(PROMPTS))]
     done = llm.generate(PROMPTS, params)
     for prompt, completion in zip(PROMPTS, done, strict=True):
         print(textwrap.fill(f"[{prompt}]{completion.text}", 110, initial_indent="  - ", subsequent_indent="    "))
@@ -85,5 +84,4 @@ def main(steps: int = 200, tokens: int = 100, runs: Path = Path("runs")) -> int:
 
 
 if __name__ == "__main__":
-    hide_import_notices()
     sys.exit(tyro.cli(main))

@@ -1,12 +1,23 @@
 """Gated delta product models whose training, prefill, decode and speculation give the same bits."""
 
 import importlib
+import logging
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .inference import LLM, SamplingParams
 
 __all__ = ["LLM", "SamplingParams"]
+
+# On import, Megatron announces libraries and features that this package does not use, and torch a compiler.
+warnings.filterwarnings(
+    "ignore",
+    "Transformer Engine and Apex are not installed|MimoModelConfig is experimental",
+    UserWarning,
+    r"megatron\.",
+)
+logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.getMessage())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,8 @@
 """The `megatron-gdp` command."""
 
-import logging
+import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -62,10 +61,14 @@ class Generate:
                 max_requests=1,
                 max_context=self.max_context,
             )
+            if llm.tokenizer is None:
+                raise ValueError(f"{self.model} has no tokenizer; train with --tokenizer-model, or give LLM token ids")
             deltas = llm.stream([self.prompt], params)
         except (OSError, ValueError) as error:
             print(f"error: {error}", file=sys.stderr)
             return BAD_USAGE
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
         print(self.prompt, end="", flush=True)
         for delta in deltas:
             print(delta.text, end="", flush=True)
@@ -87,12 +90,6 @@ class Determinism:
         return self.command.run()
 
 
-def hide_import_notices() -> None:
-    """On import, Megatron announces optional libraries that are not needed, and torch a compiler that is not used."""
-    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed")
-    logging.getLogger("torch.utils.cpp_extension").disabled = True
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.extras.subcommand_cli_from_dict(
         {"generate": Generate, "determinism": Determinism},
@@ -101,7 +98,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args=arguments,
         config=(tyro.conf.OmitSubcommandPrefixes, tyro.conf.OmitArgPrefixes),
     )
-    hide_import_notices()
     try:
         return command.run()
     except KeyboardInterrupt:

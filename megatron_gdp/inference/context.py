@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..layers import GDPMixer, PassContext
 from ..models import GDPModel
+from ..models.model import check_model
 from ..ops.batch import MAX_STEP, Batch
 from ..ops.mixer import MixerCache
 from ..ops.sequences import Field, Setting
@@ -28,7 +29,7 @@ class DynamicInferenceContext:
         self.max_requests = checks.integer("max_requests", max_requests, 1)
         self.max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
         self.max_step = checks.integer("max_step", max_step, 1, MAX_STEP)
-        self.vocab_size = model.model_config.vocab_size
+        self.vocab_size = check_model(model).model_config.vocab_size
         self.device = device = model.output_weight.device
         self.history = torch.zeros(max_requests, max_context, dtype=torch.int32, device=device)
         self.fields = torch.zeros(max_requests, len(Field), dtype=torch.int64, device=device)
@@ -51,8 +52,12 @@ class DynamicInferenceContext:
         return sum(tensor.nbytes for tensor in self.tensors())
 
     def admit(self, slot: int, prompt: Sequence[int], max_tokens: int, seed: int, params: SamplingParams) -> None:
-        """Start a checked request in `slot`, after the steps that are already queued."""
-        assert 0 < len(prompt) < len(prompt) + max_tokens <= self.max_context
+        """Start a request in `slot`, after the steps that are already queued."""
+        checks.integer("slot", slot, 0, self.max_requests - 1)
+        prompt = checks.token_ids("prompt", prompt, self.vocab_size)
+        checks.integer("the prompt's length", len(prompt), 1, self.max_context - 1)
+        checks.integer("max_tokens", max_tokens, 1, self.max_context - len(prompt))
+        checks.integer("seed", seed, 0)
         fields = {
             Field.LENGTH: len(prompt),
             Field.LIMIT: len(prompt) + max_tokens,

@@ -6,9 +6,11 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..models import ByteTokenizer, GDPModel, Tokenizer, build_model, load_checkpoint, preset
+from ..models.model import check_model
 from ..ops.batch import MAX_STEP
 from . import checks, scoring
 from .context import MAX_CONTEXT, DynamicInferenceContext
@@ -61,13 +63,16 @@ class LLM:
         slots = min(checks.integer("max_requests", max_requests, 1), self._budget // (1 + drafts))
         max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
         checks.flag("cuda_graphs", cuda_graphs)
+        if tokenizer is not None and (isinstance(tokenizer, type) or not isinstance(tokenizer, Tokenizer)):
+            raise checks.refusal("tokenizer", tokenizer, "a Tokenizer, such as HuggingFaceTokenizer.load(path)")
         if prefix_caching is not None and checks.flag("prefix_caching", prefix_caching):
             warnings.warn("prefix_caching=True has no effect yet: every prompt is computed in full", stacklevel=2)
 
-        self.model, own_tokenizer = _open(model)
+        with torch.inference_mode(False):  # tensors made in that mode could not be updated outside it
+            self.model, own_tokenizer = _open(model)
+            self.context = DynamicInferenceContext(self.model, slots, max_context, 1 + drafts)
+            self._engine = Engine(self.model, self.context, drafter, self._budget, cuda_graphs)
         self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
-        self.context = DynamicInferenceContext(self.model, slots, max_context, 1 + drafts)
-        self._engine = Engine(self.model, self.context, drafter, self._budget, cuda_graphs)
 
     @classmethod
     def from_preset(cls, name: str, seed: int = 0, **options: Any) -> "LLM":
@@ -157,7 +162,7 @@ class LLM:
                 raise checks.refusal("params", wanted, "a SamplingParams, or one for each prompt")
             checks.token_ids("stop_token_ids", wanted.stop_token_ids, self.context.vocab_size)
             if wanted.stop and self.tokenizer is None:
-                raise checks.refusal("stop", wanted.stop, "stop_token_ids, since this LLM was given no tokenizer")
+                raise checks.refusal("stop", wanted.stop, "stop_token_ids, since this LLM has no tokenizer")
             requests.append(Request(index, prompt, wanted, max_context, self.tokenizer, outbox))
         return requests
 
@@ -170,7 +175,7 @@ class LLM:
             label = f"{name}[{index}]"
             if isinstance(prompt, str):
                 if self.tokenizer is None:
-                    raise checks.refusal(label, prompt, "token ids, since this LLM was given no tokenizer")
+                    raise checks.refusal(label, prompt, "token ids, since this LLM has no tokenizer")
                 try:
                     prompt.encode()
                 except UnicodeEncodeError:
@@ -203,6 +208,5 @@ def _find_drafter(drafter: object) -> Drafter | None:
 def _open(model: object) -> tuple[GDPModel, Tokenizer | None]:
     if isinstance(model, str | os.PathLike):
         return load_checkpoint(model)
-    if not isinstance(model, GDPModel):
-        raise ValueError(f"model is a {type(model).__name__}; expected a checkpoint folder or an unwrapped GDPModel")
+    model = check_model(model)
     return model, ByteTokenizer() if model.model_config.vocab_size == ByteTokenizer.vocab_size else None

@@ -56,7 +56,7 @@ class Request:
         self.unscheduled = len(prompt)  # prompt tokens that no step has taken
         self.awaited = 0  # steps under way that will give it at least one token each
         self._outbox = outbox
-        self._text = None if tokenizer is None else OutputText(tokenizer.stream(), params.stop)
+        self._text = None if tokenizer is None else OutputText(tokenizer.stream(prompt), params.stop)
         self._stop_ids = set(params.stop_token_ids)
         if tokenizer is not None and tokenizer.eos_id is not None and not params.ignore_eos:
             self._stop_ids.add(tokenizer.eos_id)

@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from ..ops.batch import Batch
+from ..ops.checks import INTEGERS, check_tensor
 from ..ops.mixer import MixerCache
 
 
@@ -28,16 +29,19 @@ def describe_pass(
         if not isinstance(given, PassContext):
             raise ValueError(
                 f"inference_context is a {type(given).__name__}; GDP layers take a PassContext. "
-                "Generate with megatron_gdp.LLM(model)"
+                "Generate with megatron_gdp.LLM"
             )
         if packed is not None:
             raise ValueError("packed_seq_params was given beside a PassContext, which describes the batch; pass one")
         return given
     if packed is None:
         return PassContext(Batch.uniform(sequences, length, device))
+    if not isinstance(packed, PackedSeqParams):
+        raise ValueError(f"packed_seq_params is a {type(packed).__name__}; expected Megatron's PackedSeqParams")
     if sequences != 1:
         raise ValueError(f"packed_seq_params needs a batch size of 1, got {sequences}; join the rows into one")
     offsets = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+    check_tensor("packed_seq_params.cu_seqlens_q", offsets, ["sequences + 1"], INTEGERS)
     if packed.total_tokens is not None:
         # Megatron counts the tokens after the last offset as one more sequence.
         offsets = F.pad(offsets, (0, 1), value=packed.total_tokens)

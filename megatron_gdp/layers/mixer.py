@@ -111,7 +111,10 @@ class GDPMixer(ShardedModule):
         residual: Tensor | None = None,
     ) -> tuple[Tensor, None]:
         """[s, b, h] -> the output, plus `residual` if given, and the bias that Megatron expects beside it."""
-        check_tensor("hidden_states", hidden_states, ["sequence", "batch", self.in_proj.weight.shape[1]])
+        weight = self.in_proj.weight
+        check_tensor(
+            "hidden_states", hidden_states, ["sequence", "batch", weight.shape[1]], [weight.dtype], weight.device
+        )
         length, sequences, _ = hidden_states.shape
         context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
         mixed = mixer_core(

@@ -57,7 +57,8 @@ class GDPStack(HybridStack):
         """[s, b, h] -> [s, b, h]. As with Megatron's recurrent layers, masks and rotary embeddings play no part."""
         if isinstance(hidden_states, WrappedTensor):
             hidden_states = hidden_states.unwrap()
-        check_tensor("hidden_states", hidden_states, ["sequence", "batch", self.config.hidden_size])
+        weight, shape = next(self.parameters()), ["sequence", "batch", self.config.hidden_size]
+        check_tensor("hidden_states", hidden_states, shape, [weight.dtype], weight.device)
         length, sequences, _ = hidden_states.shape
         context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
         x = to_rows(hidden_states).unsqueeze(1)

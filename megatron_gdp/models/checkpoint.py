@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from .config import ModelConfig
 from .groups import distributed
-from .model import GDPModel, build_model
+from .model import GDPModel, build_model, check_model
 from .tokenizer import TOKENIZER_FILE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from .weight_files import read_weights, write_weights
 
@@ -32,15 +32,20 @@ def check_unused(folder: Path) -> None:
 
 
 def save_checkpoint(
-    model: GDPModel, tokenizer: Tokenizer, folder: str | os.PathLike[str], training: dict[str, Any] | None = None
+    model: GDPModel, tokenizer: Tokenizer | None, folder: str | os.PathLike[str], training: dict[str, Any] | None = None
 ) -> None:
     """Write `folder` whole or not at all. Under torch.distributed every rank calls this. `training` is kept as JSON."""
-    if isinstance(tokenizer, HuggingFaceTokenizer):
+    check_model(model)
+    if tokenizer is None:
+        kind, files = None, {}
+    elif isinstance(tokenizer, HuggingFaceTokenizer):
         kind, files = {"type": "huggingface", "eos_token": tokenizer.eos_token}, {TOKENIZER_FILE: tokenizer.definition}
     elif isinstance(tokenizer, ByteTokenizer):
         kind, files = {"type": "bytes"}, {}
     else:
-        raise ValueError(f"tokenizer is a {type(tokenizer).__name__}; expected ByteTokenizer or HuggingFaceTokenizer")
+        raise ValueError(
+            f"tokenizer is a {type(tokenizer).__name__}; expected ByteTokenizer, HuggingFaceTokenizer or None"
+        )
     description = {
         "format_version": FORMAT_VERSION,
         "model": dataclasses.asdict(model.model_config),
@@ -48,7 +53,7 @@ def save_checkpoint(
         "training": training,
     }
     files[DESCRIPTION_FILE] = json.dumps(description, indent=2) + "\n"
-    target = Path(folder)
+    target = Path(folder).resolve()  # a rename cannot replace a link, or the name '.'
     check_unused(target)
     with distributed():
         names = [f".{target.name}.{uuid.uuid4().hex[:8]}.partial"]
@@ -78,7 +83,7 @@ def _publish(staging: Path, target: Path) -> None:
     staging.rename(target)
 
 
-def load_checkpoint(folder: str | os.PathLike[str]) -> tuple[GDPModel, Tokenizer]:
+def load_checkpoint(folder: str | os.PathLike[str]) -> tuple[GDPModel, Tokenizer | None]:
     """Open a checkpoint, or the latest one of a training run, on the GPU if there is one."""
     found = _find(Path(folder))
     try:
@@ -102,18 +107,20 @@ def _find(folder: Path) -> Path:
     )
 
 
-def _read_description(folder: Path) -> tuple[ModelConfig, Tokenizer]:
+def _read_description(folder: Path) -> tuple[ModelConfig, Tokenizer | None]:
     try:
         description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
         if (version := description["format_version"]) != FORMAT_VERSION:
             raise ValueError(f"it has format version {version!r}, and this megatron-gdp reads version {FORMAT_VERSION}")
         config = ModelConfig(**description["model"])
         match description["tokenizer"]:
+            case None:
+                return config, None
             case {"type": "bytes"}:
                 return config, ByteTokenizer()
             case {"type": "huggingface", "eos_token": eos_token}:
                 return config, HuggingFaceTokenizer.load(folder / TOKENIZER_FILE, eos_token)
             case other:
-                raise ValueError(f"its tokenizer is {other!r}; expected the type 'bytes' or 'huggingface'")
+                raise ValueError(f"its tokenizer is {other!r}; expected null, or the type 'bytes' or 'huggingface'")
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{DESCRIPTION_FILE} is malformed ({type(error).__name__}: {error})") from error

@@ -1,5 +1,7 @@
 """The language model: a HybridModel whose embedding gradient and output head are reproducible too."""
 
+import reprlib
+
 import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -9,7 +11,7 @@ from torch import Tensor
 from ..layers.context import PassContext, describe_pass
 from ..layers.embedding import embed
 from ..layers.weights import has_main_grad
-from ..ops.batch import Batch
+from ..ops.batch import Batch, Column
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.gemm import linear
 from ..ops.logprobs import token_logprobs
@@ -49,6 +51,11 @@ class GDPModel(HybridModel):
 
     def logprobs(self, tokens: Tensor, targets: Tensor, batch: Batch, temperature: Tensor | None = None) -> Tensor:
         """The training forward: fp32 [rows], the logprob of each row's target, and 0 where that is -100."""
+        check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
+        check_tensor("targets", targets, tokens.shape, INTEGERS, tokens.device)
+        self._check_ids("tokens", tokens)
+        self._check_ids("targets", targets.masked_fill(targets == IGNORED_TARGET, 0))
+        _check_whole_sequences(batch, tokens)
         return self._logprobs(tokens, targets, PassContext(batch), temperature)
 
     def forward(
@@ -69,19 +76,16 @@ class GDPModel(HybridModel):
         check_tensor("input_ids", input_ids, ["batch", "sequence"], INTEGERS, self.output_weight.device)
         sequences, length = input_ids.shape
         context = describe_pass(sequences, length, input_ids.device, inference_context, packed_seq_params)
+        self._check_ids("input_ids", input_ids)
         if labels is not None:
             check_tensor("labels", labels, input_ids.shape, INTEGERS, input_ids.device)
+            self._check_ids("labels", labels.masked_fill(labels == IGNORED_TARGET, 0))
             return -self._logprobs(input_ids.flatten(), labels.flatten(), context, None).view(sequences, length)
-        self._check_ids("input_ids", input_ids)
         hidden = self.hidden_states(input_ids.flatten(), context)
         logits = linear(hidden, self.output_weight, accumulate_main_grad=has_main_grad(self.output_weight))
         return logits[:, : self.model_config.vocab_size].unflatten(0, (sequences, length))
 
     def _logprobs(self, tokens: Tensor, targets: Tensor, context: PassContext, temperature: Tensor | None) -> Tensor:
-        check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
-        check_tensor("targets", targets, tokens.shape, INTEGERS, tokens.device)
-        self._check_ids("tokens", tokens)
-        self._check_ids("targets", targets.masked_fill(targets == IGNORED_TARGET, 0))
         return token_logprobs(
             self.hidden_states(tokens, context),
             self.output_weight,
@@ -93,12 +97,41 @@ class GDPModel(HybridModel):
 
     def _check_ids(self, name: str, ids: Tensor) -> None:
         """Waits for the GPU, except in a capture: there, a bad id would end the process with a device-side assert."""
-        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _capturing(ids):
             return
         size = self.model_config.vocab_size
         outside = (ids < 0) | (ids >= size)
         if outside.any():
             raise ValueError(f"{name} has token id {int(ids[outside][0])}; expected ids from 0 to {size - 1}")
+
+
+def _capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check_whole_sequences(batch: Batch, tokens: Tensor) -> None:
+    """The kernels trust the table: they would leave a row that it omits unwritten, and read past the last."""
+    if not isinstance(batch, Batch):
+        raise ValueError(f"batch is a {type(batch).__name__}; expected Batch.uniform(...) or Batch.packed(...)")
+    check_tensor("batch.segments", batch.segments, ["segments", len(Column)], [torch.int32], tokens.device)
+    if _capturing(tokens):
+        return
+    table = batch.segments.cpu()
+    starts, counts = table[:, Column.START], table[:, Column.COUNT]
+    if counts.sum() != len(tokens) or (counts < 0).any() or (starts != counts.cumsum(0) - counts).any():
+        raise ValueError(
+            f"batch has sequences of lengths {reprlib.repr(counts.tolist())} at rows {reprlib.repr(starts.tolist())}; "
+            f"expected them to cover the {len(tokens)} tokens in order"
+        )
+
+
+def check_model(model: object) -> GDPModel:
+    if not isinstance(model, GDPModel):
+        raise ValueError(
+            f"model is a {type(model).__name__}; expected a GDPModel. Take a wrapper's .module, "
+            "or load a stock HybridModel's state_dict into build_model(config)"
+        )
+    return model
 
 
 def build_model(
@@ -108,6 +141,8 @@ def build_model(
 
     Without `groups` the model belongs to this process alone, and torch.distributed need not be running.
     """
+    if not isinstance(config, ModelConfig):
+        raise ValueError(f"config is {reprlib.repr(config)}; expected a ModelConfig, such as preset('tiny')")
     gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
     with distributed(), torch.random.fork_rng(gpus):

@@ -5,12 +5,13 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import tokenizers
 
 REPLACEMENT = "\ufffd"
 TOKENIZER_FILE = "tokenizer.json"
+MAX_LEAD_IN = 8  # tokens; a character takes at most four
 
 
 class TextStream(Protocol):
@@ -22,6 +23,7 @@ class TextStream(Protocol):
         """What was held back, with U+FFFD for an unfinished character."""
 
 
+@runtime_checkable
 class Tokenizer(Protocol):
     @property
     def vocab_size(self) -> int: ...
@@ -33,7 +35,8 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def stream(self) -> TextStream: ...
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
+        """Decodes the tokens that follow `after`, whose own text it leaves out."""
 
 
 def _as_bytes(ids: Sequence[int]) -> bytes:
@@ -64,17 +67,22 @@ class ByteTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return _as_bytes(ids).decode(errors="replace")
 
-    def stream(self) -> TextStream:
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
         return _ByteStream()
 
 
 class _WindowStream:
     """Decodes new tokens after those of the last piece, since a token's text may depend on the one before it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int]) -> None:
         self._decode = tokenizer.decode
         self._shown: list[int] = []
         self._held: list[int] = []
+        # Decoders drop the space before a text's first word, so start from the last whole characters of `after`.
+        for count in range(1, min(len(after), MAX_LEAD_IN) + 1):
+            if (text := self._decode(after[-count:])) and REPLACEMENT not in text:
+                self._shown = list(after[-count:])
+                break
 
     def step(self, token_id: int) -> str:
         self._held.append(token_id)
@@ -132,5 +140,5 @@ class HuggingFaceTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token < self.vocab_size])
 
-    def stream(self) -> TextStream:
-        return _WindowStream(self)
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
+        return _WindowStream(self, after)

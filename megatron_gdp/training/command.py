@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import logging
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 
 import tyro
@@ -29,10 +27,6 @@ def parse(argv: Sequence[str] | None) -> Arguments:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Megatron announces libraries and features that training does not need, and torch a compiler that it does not use.
-    warnings.filterwarnings("ignore", "Transformer Engine and Apex are not installed|MimoModelConfig is experimental")
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
-    logging.getLogger("torch.utils.cpp_extension").disabled = True
     try:
         arguments = parse(argv)
         from .run import train  # importing Megatron takes seconds

@@ -12,6 +12,7 @@ from megatron.core.datasets.indexed_dataset import _IndexReader
 from ..models import Tokenizer
 
 SCAN_BLOCK = 1 << 24
+INDEXED_SUFFIXES = (".bin", ".idx")
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,14 @@ def unigram_entropy(counts: np.ndarray) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
+def is_indexed(path: Path) -> bool:
+    """Whether `path` names a Megatron dataset, by either file or by their prefix."""
+    return path.suffix in INDEXED_SUFFIXES or (not path.is_file() and Path(f"{path}.idx").is_file())
+
+
 def read_corpus(path: Path, tokenizer: Tokenizer, encoding: str, separator: str) -> Corpus:
-    if path.suffix in (".bin", ".idx"):
-        return _read_indexed(path.with_suffix(""))
-    if not path.is_file() and Path(f"{path}.idx").is_file():
-        return _read_indexed(path)
+    if is_indexed(path):
+        return _read_indexed(path.with_suffix("") if path.suffix in INDEXED_SUFFIXES else path)
     if not path.is_file():
         raise ValueError(f"--data {path} is not a file; expected a text file, or a Megatron dataset's .bin or .idx")
     documents = [part.strip("\n") for part in _read_text(path, encoding).split(separator)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from unittest import mock
 
@@ -36,6 +37,8 @@ def join_job() -> Iterator[ProcessGroupCollection]:
             )
         else:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+            # That is the device meant. Binding the group to it instead would connect all of Megatron's idle groups.
+            warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         if world_size() == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -11,7 +11,7 @@ from ..models import ByteTokenizer, HuggingFaceTokenizer, ModelConfig, Tokenizer
 from ..models.checkpoint import check_unused, step_folder
 from .arguments import Arguments
 from .batches import build_rows, micro_batches
-from .corpus import Corpus, read_corpus, unigram_entropy
+from .corpus import Corpus, is_indexed, read_corpus, unigram_entropy
 from .ranks import join_job, world_size
 from .report import Report
 from .trainer import Trainer
@@ -58,6 +58,9 @@ def train(arguments: Arguments) -> None:
     corpus = read_corpus(arguments.data, tokenizer, arguments.encoding, arguments.document_separator)
     training, validation = _split(corpus, arguments, schedule.seq_length)
     entropy = unigram_entropy(corpus.count_tokens(config.vocab_size))
+    # A dataset's ids are taken for bytes only by a model that has no others.
+    foreign_ids = is_indexed(arguments.data) and config.vocab_size > tokenizer.vocab_size
+    saved_tokenizer = None if foreign_ids and arguments.tokenizer_model is None else tokenizer
     training_rows = build_rows(training, schedule.seq_length, arguments.seed, steps * schedule.global_batch_size)
     validation_rows = None if validation is None else build_rows(validation, schedule.seq_length, arguments.seed, None)
     tokens_a_step = schedule.global_batch_size * schedule.seq_length
@@ -92,6 +95,6 @@ def train(arguments: Arguments) -> None:
             if step % (arguments.save_interval or steps) == 0 or step == steps:
                 folder = step_folder(arguments.out, step)
                 progress = {"step": step, "consumed_rows": step * schedule.global_batch_size}
-                save_checkpoint(model, tokenizer, folder, progress | {"arguments": flags | vars(schedule)})
+                save_checkpoint(model, saved_tokenizer, folder, progress | {"arguments": flags | vars(schedule)})
                 if report:
                     report.saved(folder)

@@ -1,3 +1,5 @@
+import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +27,17 @@ def test_generate_prints_the_text_of_the_api(checkpoint, capsys):
     assert printed.err.endswith("[9 tokens, length, seed 5]\n")
 
 
+def test_generate_replaces_what_the_terminal_cannot_show(checkpoint, monkeypatch):
+    shown = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown, "ascii"))
+    assert main(["generate", checkpoint, "--prompt=café", "--max-tokens=2"]) == 0
+    assert shown.getvalue().startswith(b"caf?")
+
+
 def test_a_mistake_is_one_line(checkpoint, tmp_path, capsys):
+    save_checkpoint(build_model(preset("tiny")), None, tmp_path / "ids")
     for arguments, message in [
+        (["generate", str(tmp_path / "ids")], "has no tokenizer"),
         (["generate", str(tmp_path)], "is not a checkpoint"),
         (["generate", checkpoint, "--top-p=2"], "top_p is 2.0"),
         (["generate", checkpoint, "--prompt", ""], "is empty"),
@@ -42,3 +53,10 @@ def test_help_imports_no_torch():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
     assert "generate" in done.stdout and "determinism" in done.stdout
     assert not {"torch", "megatron"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_importing_megatron_through_the_package_is_quiet():
+    script = "import megatron_gdp.specs, megatron_gdp.training.run; from megatron_gdp import LLM"
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not re.search("Apex are not installed|MimoModelConfig|No CUDA runtime", done.stderr)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +13,7 @@ from megatron_gdp import LLM, SamplingParams
 from megatron_gdp.inference import Drafter, Drafts, DynamicInferenceContext, NgramDrafter
 from megatron_gdp.inference.request import Request
 from megatron_gdp.inference.runner import GraphRunner
-from megatron_gdp.models import ByteTokenizer
+from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer
 
 EOS = 2
 
@@ -58,6 +59,13 @@ def test_a_stop_string_across_two_steps_is_never_shown(reciting):
     assert [(delta.text, delta.finish_reason) for delta in deltas] == [("", None), ("abc", None), ("", "stop")]
     [cut] = llm.generate([[1]], SamplingParams(seed=0, stop="defg", max_tokens=6))
     assert (cut.text, cut.finish_reason) == ("abcdef", "length")
+
+
+def test_the_text_keeps_the_space_after_its_prompt(make_llm, bigram_model):
+    tokenizer = HuggingFaceTokenizer.load(Path(__file__).parents[2] / "fixtures/tokenizer.json")
+    first, second = tokenizer.encode("ab a")
+    llm = make_llm(bigram_model({first: {second: 0.0}}), tokenizer=tokenizer)
+    assert llm.generate("ab", SamplingParams(max_tokens=1))[0].text == " a"
 
 
 def test_logprobs_are_the_models_own_unless_tempered(make_llm, bigram_model):
@@ -164,12 +172,38 @@ def test_score_names_what_is_wrong(make_llm):
         ("max_tokens_per_step", 3),
         ("max_context", 1),
         ("cuda_graphs", "no"),
+        ("tokenizer", "gpt2"),
+        ("tokenizer", ByteTokenizer),
         ("model", torch.nn.Identity()),
     ],
 )
 def test_a_bad_option_is_named(make_llm, name, value):
     with pytest.raises(ValueError, match=f"^{name} is .*; expected"):
         make_llm(**({"drafter": "ngram"} | {name: value}))
+
+
+@pytest.mark.parametrize(
+    ("slot", "prompt", "max_tokens", "message"),
+    [
+        (-1, [1], 1, "slot is -1"),
+        (0, [1, 256], 1, r"prompt\[1\] is 256"),
+        (0, [], 1, "length is 0"),
+        (0, [1], 8, "max_tokens is 8"),
+    ],
+)
+def test_the_context_names_a_bad_admission(model, slot, prompt, max_tokens, message):
+    context = DynamicInferenceContext(model, max_requests=1, max_context=8)
+    with pytest.raises(ValueError, match=message):
+        context.admit(slot, prompt, max_tokens, 0, SamplingParams())
+    assert not context.history.any() and not context.fields.any()
+
+
+def test_an_llm_made_in_inference_mode_works_outside_it(make_llm, solo, same):
+    params = SamplingParams(max_tokens=3, seed=0)
+    with torch.inference_mode():
+        llm = make_llm()
+        inside = llm.generate("a", params)
+    same(inside + llm.generate("a", params), [solo(b"a", params)] * 2)
 
 
 def test_asking_for_prefix_caching_warns_and_works(same):

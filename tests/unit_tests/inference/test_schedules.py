@@ -26,8 +26,9 @@ def poison(tensor):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_schedules(make_llm, solo, scripted, seed):
-    rng, count = random.Random(seed), (3, 3, 7, 1, 3, 0)[seed]
+def test_random_schedules(make_llm, solo, scripted, device, seed):
+    # Each number of drafts compiles kernels of its own, so a GPU runs only none, the default and the most.
+    rng, count = random.Random(seed), (3, 3, 7, 7 if device.type == "cuda" else 1, 3, 0)[seed]
     prompts = [prompt(rng.choice([1, 2, 4, 5, 17, 40]), rng.random()) for _ in range(7)]
     params = [
         SamplingParams(

@@ -11,6 +11,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.transformer.module import Float16Module
 
+from megatron_gdp import LLM
 from megatron_gdp.layers import GDPMixer, PassContext, RMSNorm
 from megatron_gdp.models import build_model, preset
 from megatron_gdp.ops.batch import Batch
@@ -45,8 +46,10 @@ def packing(offsets, **fields):
 
 
 def test_stock_hybrid_model_has_the_hidden_states_of_ours_and_trains(groups, device):
-    ours, stock = build_model(TINY), stock_model(groups)
-    stock.load_state_dict(ours.state_dict())
+    ours, stock = build_model(TINY, seed=1), stock_model(groups)
+    with pytest.raises(ValueError, match="model is a HybridModel.*state_dict into build_model"):
+        LLM(stock)
+    ours.load_state_dict(stock.state_dict())
     tokens = torch.randint(256, (3, 21), device=device)
     states = stock(tokens, None, None, output_processor=lambda hidden_states, **_: hidden_states)
     expected = ours.hidden_states(tokens.flatten(), PassContext(Batch.uniform(3, 21, device)))
@@ -136,5 +139,12 @@ def test_bad_passes_are_named(groups, device):
         stack(hidden(device, 8, 2), None, packed_seq_params=packing([0, 8]))
     with pytest.raises(ValueError, match="hidden_states has shape"):
         stack(x[..., :5], None)
+    for module in (stack, stack.layers[0].mixer):
+        with pytest.raises(ValueError, match="hidden_states has dtype torch.float32"):
+            module(x.float(), None)
+    with pytest.raises(ValueError, match="packed_seq_params is a Tensor"):
+        stack(x, None, packed_seq_params=torch.tensor([0, 8]))
+    with pytest.raises(TypeError, match="cu_seqlens_q must be"):
+        stack(x, None, packed_seq_params=PackedSeqParams(total_tokens=8))
     with pytest.raises(ValueError, match="LLM"):
         stack(x, None, inference_context=object())

@@ -86,6 +86,13 @@ def test_saving_never_overwrites(tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"] and (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_saving_through_a_link_to_an_empty_folder(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    save_checkpoint(build_model(TINY), None, tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and load_checkpoint(tmp_path / "disk")[1] is None
+
+
 def test_an_interrupted_save_leaves_nothing(tmp_path, monkeypatch):
     write_weights = checkpoint.write_weights
 

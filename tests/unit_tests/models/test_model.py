@@ -163,6 +163,23 @@ def test_bad_tokens_are_named(device, tokens, targets, message):
         model.logprobs(*(torch.tensor(ids, device=device) for ids in (tokens, targets)), Batch.uniform(1, 2, device))
 
 
+def test_forward_names_its_own_arguments(device):
+    model, ids = build_model(TINY), torch.tensor([[1, 2]], device=device)
+    with pytest.raises(ValueError, match="input_ids has token id 256"):
+        model(ids + 254, labels=ids)
+    with pytest.raises(ValueError, match="labels has token id 256"):
+        model(ids, labels=ids + 254)
+
+
+@pytest.mark.parametrize("offsets", [[0, 3], [0, 5], [1, 5], [0, 6, 4]])
+def test_a_batch_that_does_not_cover_the_tokens_is_named(device, offsets):
+    model, tokens, table = build_model(TINY), torch.arange(4, device=device), torch.tensor(offsets, device=device)
+    with pytest.raises(ValueError, match="batch has sequences.*cover the 4 tokens"):
+        model.logprobs(tokens, tokens, Batch.from_offsets(table))
+    with pytest.raises(ValueError, match="batch is a Tensor"):
+        model.logprobs(tokens, tokens, table)
+
+
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
@@ -184,3 +201,5 @@ def test_bad_configurations_are_named(field, value, message):
 def test_an_unknown_preset_lists_the_known():
     with pytest.raises(ValueError, match="'tiny' or '800m'"):
         preset("huge")
+    with pytest.raises(ValueError, match=r"config is 'tiny'.*preset\("):
+        build_model("tiny")

@@ -13,8 +13,8 @@ FILE = Path(__file__).parents[2] / "fixtures/tokenizer.json"
 TOKENIZERS = [ByteTokenizer(), HuggingFaceTokenizer.load(FILE, "</s>")]
 
 
-def streamed(tokenizer, ids):
-    stream = tokenizer.stream()
+def streamed(tokenizer, ids, after=()):
+    stream = tokenizer.stream(after)
     return [stream.step(token) for token in ids] + [stream.flush()]
 
 
@@ -24,6 +24,15 @@ def test_text_survives_decoding_whole_and_streamed(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     assert "".join(streamed(tokenizer, ids)) == text
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+@pytest.mark.parametrize("before", ["ab", "a€", "😀", "a ", "a\n"])
+@pytest.mark.parametrize("rest", [" a b", "é a"])
+def test_a_stream_continues_the_text_before_it(tokenizer, before, rest):
+    after, ids = tokenizer.encode(before), tokenizer.encode(before + rest)
+    assert ids[: len(after)] == after
+    assert "".join(streamed(tokenizer, ids[len(after) :], after)) == rest
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)

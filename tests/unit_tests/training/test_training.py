@@ -141,6 +141,8 @@ def test_a_megatron_dataset_with_its_tokenizer(tmp_path, capsys):
     model, tokenizer = load_checkpoint(tmp_path / "out")
     assert model.model_config == dataclasses.replace(preset("tiny"), vocab_size=265) and tokenizer.eos_id == 1
     assert summary(tmp_path / "out")["validation"] == []
+    assert main([*run, "--vocab-size", "265", "--out", str(tmp_path / "ids")]) == 0
+    assert load_checkpoint(tmp_path / "ids")[1] is None
 
 
 @pytest.mark.parametrize(
