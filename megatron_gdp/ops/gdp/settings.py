@@ -14,11 +14,11 @@ def scan(shape: Geometry) -> dict[str, Any]:
 
 
 def pair_gradients(shape: Geometry) -> dict[str, Any]:
-    return {"num_warps": 4, "STAGES": 2 if shape.value_tiles <= 2 else 1}
+    return {"num_warps": 4, "STAGES": {1: 3, 2: 2}.get(shape.value_tiles, 1)}
 
 
 def state_gradients(shape: Geometry) -> dict[str, Any]:
-    return {"num_warps": 4, "STAGES": 2} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
+    return {"num_warps": 4, "STAGES": 3} if shape.key_tile <= 128 else {"num_warps": 8, "STAGES": 1}
 
 
 def mix_step(shape: Geometry, requests: int) -> dict[str, Any]:
