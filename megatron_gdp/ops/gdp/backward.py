@@ -28,6 +28,8 @@ def backward(
     del prepared  # its memory serves the gradients
     grads = Stream(*map(torch.empty_like, stream))
     if len(out_grad):  # an empty tensor has no descriptor
-        pairs = pair_gradients(blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale)
+        pairs = pair_gradients(
+            blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale
+        )
         state_gradients(blocks, stream, out_grad, marks, saved, saved_grads, pairs, grads, shape)
     return grads, initial_grad

@@ -87,7 +87,9 @@ def row_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def token_mark(marks: tl.tensor, at: tl.tensor, MARK: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, S.block_query_tile)
-    return tl.load(marks + (at.to(tl.int64) * MARKS + MARK) * BLOCK_ROWS + token, mask=token < S.block_tokens, other=0.0)
+    return tl.load(
+        marks + (at.to(tl.int64) * MARKS + MARK) * BLOCK_ROWS + token, mask=token < S.block_tokens, other=0.0
+    )
 
 
 def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:

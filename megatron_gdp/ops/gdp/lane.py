@@ -87,10 +87,21 @@ def open_saved(
 
 
 @triton.jit
-def load_mixing(prepared: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def load_matrices(prepared: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The solve and the scores of chunk `index`."""
     R: tl.constexpr = S.chunk_rows
-    solves, scores, factors = prepared
+    solves, scores, _ = prepared
     solve: tl.tuple = (solves.load([index * S.terms * R, 0]),)
     if S.precise:
         solve += (solves.load([(index * S.terms + 1) * R, 0]),)
-    return (solve, scores.load([index * S.query_tile, 0])) + load_factors(factors + index * 4 * R, S)
+    return solve, scores.load([index * S.query_tile, 0])
+
+
+@triton.jit
+def fetch_factors(prepared: tl.tuple, index: tl.tensor, chunks: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The rest of the mixing of chunk `index`, or of the nearest one that exists.
+
+    A scan that stores by descriptor fetches these a chunk ahead itself. The compiler would make them asynchronous
+    copies, and the fence before each store would wait for them.
+    """
+    return load_factors(prepared[2] + tl.maximum(tl.minimum(index, chunks - 1), 0) * (4 * S.chunk_rows), S)

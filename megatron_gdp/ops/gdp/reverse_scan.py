@@ -46,9 +46,12 @@ def reverse_scan_kernel(
     out_grads = lane.head_rows(out_grad, start, count, head, S.heads, S.value_dim, chunk.VALUE_TILE, S.query_tile)
     prepared = lane.open_prepared(solves, scores, factors, block, blocks, S)
     kept_states, kept_updates = lane.open_saved(state_grads, update_grads, block, blocks, S)
-    for done in tl.range(blocks * S.block_chunks, num_stages=STAGES):
-        index = blocks * S.block_chunks - 1 - done
-        key_tile, mixing = keys.load([index * C * S.householder, 0]), lane.load_mixing(prepared, index, S)
+    chunks = blocks * S.block_chunks
+    upcoming = lane.fetch_factors(prepared, chunks - 1, chunks, S)
+    for done in tl.range(chunks, num_stages=STAGES):
+        index = chunks - 1 - done
+        key_tile, mixing = keys.load([index * C * S.householder, 0]), lane.load_matrices(prepared, index, S) + upcoming
+        upcoming = lane.fetch_factors(prepared, index - 1, chunks, S)
         query_tile, outs = queries.load([index * C, 0]), tl.trans(out_grads.load([index * C, channel]))
         solve, score, read, _write, token_fade, total_fade = mixing
         rounded = state.to(key_tile.dtype)

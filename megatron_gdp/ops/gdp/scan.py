@@ -8,7 +8,7 @@ from ..arithmetic.launch import launch
 from ..segments.kernel import first_span, prefill_part
 from . import chunk, lane, settings
 from .layout import BLOCK_ROWS, VALUE_TILE, Geometry, Memory, Saved, Stream
-from .prepare import prepare
+from .prepare import load_factors, prepare
 
 
 @triton.jit(do_not_specialize=["block_count", "max_step"])
@@ -53,13 +53,18 @@ def scan_kernel(
     )
     queries, keys = lane.open_inputs(q, k, start, count, head, S)
     values = lane.head_rows(v, start * M, count * M, head, S.heads, S.value_dim, chunk.VALUE_TILE, S.chunk_rows)
-    prepared = lane.open_prepared(solves, scores, factors, block, blocks, S)
+    prepared, chunks = lane.open_prepared(solves, scores, factors, block, blocks, S), blocks * S.block_chunks
     if saved_states is not None:
         kept_states, kept_residuals = lane.open_saved(saved_states, saved_residuals, block, blocks, S)
+        upcoming = lane.fetch_factors(prepared, 0, chunks, S)
     out += (start * S.heads + head) * S.value_dim
-    for index in tl.range(blocks * S.block_chunks, num_stages=STAGES):
+    for index in tl.range(chunks, num_stages=STAGES):
         # A tile's last rows can be the next chunk's first. They meet only exact zeros of the mixing.
-        key_tile, mixing = keys.load([index * C * M, 0]), lane.load_mixing(prepared, index, S)
+        key_tile, mixing = keys.load([index * C * M, 0]), lane.load_matrices(prepared, index, S)
+        if saved_states is None:
+            mixing += load_factors(prepared[2] + index * (4 * S.chunk_rows), S)
+        else:
+            mixing, upcoming = mixing + upcoming, lane.fetch_factors(prepared, index + 1, chunks, S)
         query_tile, value_tile = queries.load([index * C, 0]), values.load([index * C * M, channel])
         rounded = state.to(key_tile.dtype)
         residuals, outputs = chunk.read_out(rounded, key_tile, query_tile, value_tile, mixing)

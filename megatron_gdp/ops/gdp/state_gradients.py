@@ -99,7 +99,10 @@ def state_gradients(
     tiles = (
         descriptor
         for x in (saved, saved_grads)
-        for descriptor in (block.describe(x.states, VALUE_TILE, shape.key_tile), block.describe(x.residuals, BLOCK_ROWS, VALUE_TILE))
+        for descriptor in (
+            block.describe(x.states, VALUE_TILE, shape.key_tile),
+            block.describe(x.residuals, BLOCK_ROWS, VALUE_TILE),
+        )
     )
     inputs = (blocks, stream.q, stream.k, block.describe_out_grad(out_grad, shape), marks, *tiles)
     arguments = (*inputs, *pairs, grads.q, grads.k, grads.g)

@@ -48,7 +48,8 @@ class _TokenLogprobs(torch.autograd.Function):
         accumulate_main_grad: bool,
         max_kept_bytes: int,
     ) -> Tensor:
-        maxima, masses = hidden.new_empty(2, len(hidden), -(-vocab_size // BLOCK), dtype=torch.float32)
+        maxima = hidden.new_empty(len(hidden), -(-vocab_size // BLOCK), dtype=torch.float32)
+        masses = torch.empty_like(maxima)
         # An out-of-range target is in no slice, so its logit stays NaN.
         target_logits = hidden.new_full((len(hidden),), torch.nan, dtype=torch.float32)
         ctx.kept = {}
