@@ -171,6 +171,7 @@ ENTRIES = [
             *(Case(name, partial(cached, shape, dtype, 8, 5), large) for name, shape, dtype, large in SHAPES),
             Case("800m-decode", partial(cached, LARGE, BF16, 1, 34), gpu_only=True),
             Case("800m-verify", partial(cached, LARGE, BF16, 4, 34), gpu_only=True),
+            Case("800m-verify-many", partial(cached, LARGE, BF16, 4, 125), gpu_only=True),
         ],
     ),
 ]

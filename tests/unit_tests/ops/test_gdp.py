@@ -4,24 +4,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from benchmarks.definition import recurrence
 
 from megatron_gdp.ops import gated_delta_product
 
-# flash-linear-attention's own tests allow its bf16 outputs 5e-3 against a float32 recurrence.
-CLOSE = 6e-3
-
-
-def recurrence(q, k, v, g, beta, state, m):
-    """The definition, token by token."""
-    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
-    outs = []
-    for t in range(q.shape[1]):
-        state = state * g[:, t].exp()[..., None, None]
-        for r in range(t * m, t * m + m):
-            key = k[:, r, :, :, None]
-            state = state + key * (beta[:, r, :, None] * (v[:, r] - (state * key).sum(2)))[:, :, None]
-        outs.append((state * q[:, t, :, :, None]).sum(2) * q.shape[-1] ** -0.5)
-    return torch.stack(outs, 1), state
+CLOSE = 6e-3  # relative to float64: three roundings to bf16
 
 
 def inputs(device, batch=2, tokens=75, m=3, heads=4, groups=2, key=32, value=32, dtype=torch.bfloat16, decay=0.2):

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from benchmarks.definition import recurrence
 
 from megatron_gdp.ops import Batch, MixerCache, MixerOptions, MixerShape, mixer_core
 
@@ -35,21 +36,19 @@ def definition(x, conv, a_log, dt_bias, norm_weight, shape, options):
         mixed = F.conv1d(F.pad(mixed.T, (3, 0)), conv, groups=shape.conv_width).T
     v, vectors = F.silu(mixed).tensor_split([m * shape.inner_width], 1)
     v, vectors = v.unflatten(1, (m, heads, -1)), vectors.unflatten(1, (m + 1, groups, -1))
-    vectors = (vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(heads // groups, 2)
+    vectors = vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     g = (
         a * 0
         if a_log is None
         else (-a_log.exp() * F.softplus(a + dt_bias)).clamp(min=-(options.decay_floor or math.inf))
     )
     beta = b.sigmoid().unflatten(1, (m, heads)) * (2 if options.negative_eigenvalues else 1)
-    state, outs = x.new_zeros(heads, shape.key_dim, shape.value_dim), []
-    for t in range(len(x)):
-        state = state * g[t, :, None, None].exp()
-        for i in range(m):
-            key = vectors[t, i, :, :, None]
-            state = state + key * (beta[t, i, :, None] * (v[t, i] - (state * key).sum(1)))[:, None]
-        outs.append((state * vectors[t, m, :, :, None]).sum(1).flatten() * shape.key_dim**-0.5)
-    o, gate = torch.stack(outs), F.silu(z)
+    inputs = (vectors[:, m], vectors[:, :m].flatten(0, 1), v.flatten(0, 1), g, beta.flatten(0, 1))
+    o, gate = (
+        recurrence(*(t[None] for t in inputs), x.new_zeros(1, heads, shape.key_dim, shape.value_dim), m)[0],
+        F.silu(z),
+    )
+    o = o[0].flatten(1)
     pieces = (o if options.norm_before_gate else o * gate).unflatten(
         1, (heads if options.norm_per_head else groups, -1)
     )
