@@ -1,4 +1,4 @@
-"""Logprobs of given sequences, from the training forward."""
+"""Logprobs of given sequences, from the training forward or from the hidden rows of a step."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,13 @@ from torch import Tensor
 
 from ..models import GDPModel
 from ..ops.batch import Batch
-from ..ops.logprobs.reference import IGNORED_TARGET
+from ..ops.gemm import linear
+from ..ops.logprobs import IGNORED_TARGET, rank_logits
+from .results import encode_top
+from .sampling_params import SamplingParams
+from .transfer import upload
+
+MAX_LOGITS = 2**26  # held at once by row_logprobs
 
 
 def _packs(lengths: list[int], max_rows: int) -> Iterator[slice]:
@@ -39,3 +45,21 @@ def score(model: GDPModel, sequences: list[list[int]], temperatures: list[float]
         )
         scores += [piece[:-1] for piece in logprobs.split(lengths[pack])]
     return scores
+
+
+@torch.no_grad()
+def row_logprobs(model: GDPModel, hidden: Tensor, targets: list[int], params: SamplingParams) -> Tensor:
+    """Queue the logprob of the token that follows each of the final `hidden` rows, for `results.decode_logprobs`."""
+    weight, vocab_size = model.output_weight, model.model_config.vocab_size
+    count, step = min(params.top_logprobs, vocab_size), max(MAX_LOGITS // len(weight), 1)
+    tokens = hidden.new_empty(len(hidden), dtype=torch.int64)
+    upload(tokens, targets)
+    temperature = hidden.new_full((len(hidden),), params.logprob_temperature, dtype=torch.float32)
+    table = hidden.new_empty((len(hidden), 1 + 2 * count), dtype=torch.int32)
+    for first in range(0, len(hidden), step):
+        rows = slice(first, first + step)
+        ranking = rank_logits(
+            linear(hidden[rows], weight), tokens[rows], count, vocab_size=vocab_size, temperature=temperature[rows]
+        )
+        torch.cat([ranking.logprobs.view(torch.int32)[:, None], encode_top(ranking)], 1, out=table[rows])
+    return table

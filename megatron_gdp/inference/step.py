@@ -1,5 +1,7 @@
 """One step on the device: draft, lay out, run the model, sample, accept and commit. The host reads nothing."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from ..ops.sequences import Field, Plan, commit_step, lay_out_step
 from .buckets import Shape
 from .context import DynamicInferenceContext
 from .drafters import Drafter, Drafts, History
+from .settings import Extras
 
 
 class DeviceStep:
@@ -22,28 +25,31 @@ class DeviceStep:
         self.plan = torch.zeros(entries, len(Plan), dtype=torch.int32, device=context.device)
         self._sample_indices = self.plan.new_zeros(entries * context.max_step)  # each request is one sample
 
+    def __call__(self, shape: Shape, extras: Extras | None = None) -> Any:
+        return self._run(shape, Extras.NONE)[0] if extras is None else self._run(shape, extras)
+
     @torch.no_grad()
-    def __call__(self, shape: Shape) -> Tensor:
+    def _run(self, shape: Shape, extras: Extras) -> tuple[Tensor, Tensor]:
         context, plan = self._context, self.plan[: shape.entries]
         drafts, parents = self._draft(plan[:, Plan.SLOT])
         layout = lay_out_step(
             context.history, context.fields, context.settings, plan, shape.rows, context.vocab_size, drafts, parents
         )
         hidden = self._model.hidden_states(layout.tokens, context.pass_context(layout.segments, shape.has_prefill))
-        if shape.has_prefill:  # otherwise the rows already are the head's
-            hidden = hidden.index_select(0, layout.head_rows)
+        # Without prefill the rows already are the head's.
+        heads = hidden.index_select(0, layout.head_rows) if shape.has_prefill else hidden
         picked, logprobs = sample(
-            linear(hidden, self._model.output_weight),
+            linear(heads, self._model.output_weight),
             temperature=layout.temperature,
             top_k=layout.top_k,
             top_p=layout.top_p,
             seeds=layout.seeds,
-            sample_indices=self._sample_indices[: len(hidden)],
+            sample_indices=self._sample_indices[: len(heads)],
             positions=layout.positions,
             vocab_size=context.vocab_size,
             logprob_temperature=layout.logprob_temperature,
         )
-        return commit_step(context.history, context.fields, layout, picked, logprobs)
+        return commit_step(context.history, context.fields, layout, picked, logprobs), hidden
 
     def _draft(self, slots: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if self._drafter is None:

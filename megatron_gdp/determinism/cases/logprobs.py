@@ -1,4 +1,4 @@
-"""Cases for the kernels of token_logprobs."""
+"""Cases for the kernels of token_logprobs and rank_logits."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ops.logprobs import reference
 from ...ops.logprobs.differentiate import differentiate, differentiate_kernel
 from ...ops.logprobs.normalize import normalize, normalize_kernel
+from ...ops.logprobs.rank import rank, rank_kernel
 from ...ops.logprobs.reference import BLOCK, IGNORED_TARGET
 from ...ops.logprobs.summarize import summarize, summarize_kernel
 from ..entry import Case, Entry
@@ -57,6 +58,12 @@ def _to_differentiate(logits: Tensor, first_token: int, targets: Tensor, tempera
     return logits, first_token, targets, temperature, top, log_mass, torch.randn_like(top)
 
 
+def _to_rank(logits: Tensor, first_token: int, targets: Tensor, temperature: Tensor | None) -> tuple[Any, ...]:
+    summaries = _to_normalize(logits.round_(), 0, targets - first_token, temperature)  # rounded, to make ties
+    _, top, log_mass = reference.normalize(*summaries)
+    return logits, 20, temperature, summaries[0], top, log_mass
+
+
 def _cases(prepare: Callable[..., tuple[Any, ...]]) -> list[Case]:
     def case(name: str, build: Callable[[torch.device], Slice], gpu_only: bool = False) -> Case:
         return Case(name, lambda device: prepare(*build(device)), gpu_only)
@@ -71,6 +78,7 @@ def _cases(prepare: Callable[..., tuple[Any, ...]]) -> list[Case]:
 ENTRIES: list[Entry] = [
     Entry("logprobs.summarize", [summarize_kernel], summarize, reference.summarize, _cases(_to_summarize)),
     Entry("logprobs.normalize", [normalize_kernel], normalize, reference.normalize, _cases(_to_normalize)),
+    Entry("logprobs.rank", [rank_kernel], rank, reference.rank, _cases(_to_rank)),
     Entry(
         "logprobs.differentiate",
         [differentiate_kernel],

@@ -19,6 +19,12 @@ def resolve_vocab_size(vocab_size: int | None, padded: int) -> int:
     return size
 
 
+def unpadded(logits: Tensor, vocab_size: int) -> Tensor:
+    """The real tokens' columns, with adjacent values along each row."""
+    logits = logits.detach()[:, :vocab_size]
+    return logits if logits.stride(1) == 1 else logits.contiguous()
+
+
 def check_values(name: str, values: Tensor, valid: Tensor, expected: str) -> None:
     if not valid.all():
         row = int((~valid).nonzero()[0])

@@ -1,6 +1,6 @@
-"""The checked entry point and its autograd."""
+"""The checked entry points, and the autograd of the one that has it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from ..arithmetic.backend import Twins, uses_kernels
 from ..checks import FLOATS, INTEGERS, check_tensor
 from ..gemm import main_grad_of, mark_accumulated, matmul
 from . import reference
-from .checks import check_temperature, check_values, resolve_vocab_size
+from .checks import check_temperature, check_values, resolve_vocab_size, unpadded
 from .differentiate import differentiate
 from .normalize import normalize
+from .rank import MAX_RANKS, rank
 from .reference import BLOCK, IGNORED_TARGET
 from .summarize import summarize
 
@@ -24,6 +25,34 @@ MAX_KEPT_BYTES = 4 << 30
 _summarize = Twins(summarize, reference.summarize)
 _normalize = Twins(normalize, reference.normalize)
 _differentiate = Twins(differentiate, reference.differentiate)
+_rank = Twins(rank, reference.rank)
+
+
+class Ranking(NamedTuple):
+    logprobs: Tensor  # fp32 [rows], of the targets
+    top_tokens: Tensor  # int32 [rows, count], the most likely first, and the lowest id first among equals
+    top_logprobs: Tensor  # fp32 [rows, count]
+
+
+def _summaries(rows: int, vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the blocks' maxima and masses, and for the targets' logits."""
+    maxima = torch.empty(rows, -(-vocab_size // BLOCK), dtype=torch.float32, device=device)
+    # An out-of-range target is in no slice, so its logit stays NaN.
+    return maxima, torch.empty_like(maxima), maxima.new_full((rows,), torch.nan)
+
+
+def _checked_rows(
+    targets: Tensor, temperature: Tensor | None, like: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor | None]:
+    """The target and the temperature of each row of `like`, as the kernels take them."""
+    check_tensor("targets", targets, [len(like)], INTEGERS, like.device)
+    if not uses_kernels(targets):
+        valid = (targets >= 0) & (targets < vocab_size) | (targets == IGNORED_TARGET)
+        check_values("targets", targets, valid, f"a token id from 0 to {vocab_size - 1}, or {IGNORED_TARGET}")
+    if temperature is not None:
+        check_temperature("temperature", temperature, len(like), like.device)
+        temperature = temperature.detach().contiguous()
+    return targets.long().contiguous(), temperature
 
 
 def _slices(vocab_size: int) -> list[slice]:
@@ -48,10 +77,7 @@ class _TokenLogprobs(torch.autograd.Function):
         accumulate_main_grad: bool,
         max_kept_bytes: int,
     ) -> Tensor:
-        maxima = hidden.new_empty(len(hidden), -(-vocab_size // BLOCK), dtype=torch.float32)
-        masses = torch.empty_like(maxima)
-        # An out-of-range target is in no slice, so its logit stays NaN.
-        target_logits = hidden.new_full((len(hidden),), torch.nan, dtype=torch.float32)
+        maxima, masses, target_logits = _summaries(len(hidden), vocab_size, hidden.device)
         ctx.kept = {}
         for tokens in _slices(vocab_size):
             logits = _logits(hidden, weight[tokens])
@@ -116,20 +142,32 @@ def token_logprobs(
     """
     check_tensor("hidden", hidden, ["rows", "d"], FLOATS)
     check_tensor("weight", weight, ["padded_vocab", hidden.shape[1]], [hidden.dtype], hidden.device)
-    check_tensor("targets", targets, [len(hidden)], INTEGERS, hidden.device)
     vocab_size = resolve_vocab_size(vocab_size, len(weight))
-    if not uses_kernels(targets):
-        valid = (targets >= 0) & (targets < vocab_size) | (targets == IGNORED_TARGET)
-        check_values("targets", targets, valid, f"a token id from 0 to {vocab_size - 1}, or {IGNORED_TARGET}")
-    if temperature is not None:
-        check_temperature("temperature", temperature, len(hidden), hidden.device)
-        temperature = temperature.detach().contiguous()
+    targets, temperature = _checked_rows(targets, temperature, hidden, vocab_size)
     if max_kept_bytes < 0:
         raise ValueError(f"max_kept_bytes is {max_kept_bytes}; expected 0 or more")
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         max_kept_bytes = 0
     elif accumulate_main_grad and weight.requires_grad:
         main_grad_of(weight)
-    return _TokenLogprobs.apply(
-        hidden, weight, targets.long().contiguous(), temperature, vocab_size, accumulate_main_grad, max_kept_bytes
-    )
+    return _TokenLogprobs.apply(hidden, weight, targets, temperature, vocab_size, accumulate_main_grad, max_kept_bytes)
+
+
+def rank_logits(
+    logits: Tensor, targets: Tensor, count: int, *, vocab_size: int | None = None, temperature: Tensor | None = None
+) -> Ranking:
+    """The logprobs of each row's target and of its `count` most likely tokens, from `logits` [rows, padded vocabulary].
+
+    The other arguments, and the bits, are those of `token_logprobs`, but there is no gradient. A row that has no
+    distribution gets NaN logprobs and tokens in range.
+    """
+    check_tensor("logits", logits, ["rows", "padded_vocab"], FLOATS)
+    vocab_size = resolve_vocab_size(vocab_size, logits.shape[1])
+    targets, temperature = _checked_rows(targets, temperature, logits, vocab_size)
+    if type(count) is not int or not 0 <= count <= min(MAX_RANKS, vocab_size):
+        raise ValueError(f"count is {count!r}; expected an integer from 0 to {min(MAX_RANKS, vocab_size)}")
+    logits = unpadded(logits, vocab_size)
+    maxima, masses, target_logits = _summaries(len(logits), vocab_size, logits.device)
+    _summarize(logits, 0, targets, temperature, maxima, masses, target_logits)
+    logprobs, top, log_mass = _normalize(maxima, masses, target_logits, targets, temperature)
+    return Ranking(logprobs, *_rank(logits, count, temperature, maxima, top, log_mass))

@@ -90,6 +90,17 @@ def normalize(
     return torch.where(targets == IGNORED_TARGET, 0.0, logprobs), top, log_mass
 
 
+def rank(
+    logits: Tensor, count: int, temperature: Tensor | None, maxima: Tensor, top: Tensor, log_mass: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's `count` most likely tokens, the lowest id first among equals, and their logprobs."""
+    logits = ordered(logits if count else logits[:, :0])
+    tokens = (logits + 0.0).argsort(dim=1, descending=True, stable=True)[:, :count]
+    inverse = inverse_temperature(temperature, logits)
+    logprobs = logprob(logits.gather(1, tokens), top[:, None], log_mass[:, None], inverse[:, None])
+    return tokens.int(), torch.where(logprobs.isnan(), math.nan, logprobs)
+
+
 def differentiate(
     logits: Tensor,
     first_token: int,
