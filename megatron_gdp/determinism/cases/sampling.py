@@ -16,36 +16,41 @@ from ...ops.sampling.draw import draw_kernel
 from ...ops.sampling.survey import survey_kernel
 from ..entry import Case, Entry
 
-Settings = tuple[float, int, float]  # temperature, top-k, top-p
+Settings = tuple[float, int, float, float]  # temperature, top-k, top-p, min-p
 
-USUAL: list[Settings] = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 50, 1.0), (1.3, 0, 0.9), (0.7, 40, 0.95)]
-EXTREME: list[Settings] = [(1.0, 1, 1.0), (1.0, 0, 0.0), (1e-40, 0, 0.5), (1e30, 2000, 0.999), (5.0, 1 << 30, 0.3)]
-INVALID: list[Settings] = [(-1.0, 0, 1.0), (math.nan, 0, 1.0), (1.0, -1, 1.0), (1.0, 0, 1.5)]
+USUAL: list[Settings] = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 50, 1, 0), (1.3, 0, 0.9, 0), (0.7, 40, 0.95, 0)]
+EXTREME: list[Settings] = [(1, 1, 1, 0), (1, 0, 0, 0), (1e-40, 0, 0.5, 0), (1e30, 2000, 0.999, 0), (5, 1 << 30, 0.3, 0)]
+MIN_P: list[Settings] = [(2, 0, 1, 0.5), (3, 0, 1, 1), (1, 0, 1, 1e-40), (4, 200, 0.9, 0.7), (4, 3, 1, 0.01)]
+INVALID: list[Settings] = [(-1, 0, 1, 0), (math.nan, 0, 1, 0), (1, -1, 1, 0), (1, 0, 1.5, 0), (1, 5, 1, 2)]
 
 
 def _arguments(logits: Tensor, settings: list[Settings], tempered: bool) -> tuple[Any, ...]:
     rows, device = len(logits), logits.device
-    temperature, top_k, top_p = zip(*itertools.islice(itertools.cycle(settings), rows), strict=True)
+    temperature, top_k, top_p, min_p = zip(*itertools.islice(itertools.cycle(settings), rows), strict=True)
+    floats = partial(torch.tensor, dtype=torch.float32, device=device)
     return (
         logits,
-        torch.tensor(temperature, device=device),
+        floats(temperature),
         torch.tensor(top_k, dtype=torch.int32, device=device),
-        torch.tensor(top_p, device=device),
+        floats(top_p),
+        floats(min_p),
         torch.randint(-(2**63), 2**63 - 1, (rows,), device=device),
         torch.randint(2**31 - 1, (rows,), dtype=torch.int32, device=device),
         torch.randint(2**31 - 1, (rows,), dtype=torch.int32, device=device),
-        torch.tensor(temperature, device=device) if tempered else None,
+        floats(temperature) if tempered else None,
     )
 
 
 def _plain(rows: int, vocab_size: int, device: torch.device) -> tuple[Any, ...]:
     spread = 0.5 + 4 * torch.rand(rows, 1, device=device)
-    return _arguments((spread * torch.randn(rows, vocab_size, device=device)).bfloat16(), USUAL + EXTREME, False)
+    return _arguments(
+        (spread * torch.randn(rows, vocab_size, device=device)).bfloat16(), USUAL + MIN_P + EXTREME, False
+    )
 
 
 def _awkward(device: torch.device) -> tuple[Any, ...]:
     """Ragged fp16 rows inside NaN, full of ties, signed zeros and infinities."""
-    settings, vocab_size = USUAL + EXTREME + INVALID + 3 * [(1.0, 5, 0.9)], 2301
+    settings, vocab_size = USUAL + EXTREME + MIN_P + INVALID + 3 * [(1, 5, 0.9, 0.1)], 2301
     logits = torch.full((len(settings), 2304), math.nan, dtype=torch.float16, device=device)[:, :vocab_size]
     logits.copy_(torch.randn(logits.shape).round())
     logits[4].clamp_(max=0.0)
@@ -63,7 +68,7 @@ ENTRIES: list[Entry] = [
         stages.sample,
         reference.sample,
         [
-            Case("small", partial(_plain, 5, 256)),
+            Case("small", partial(_plain, 10, 256)),
             Case("awkward", _awkward),
             Case("800m", partial(_plain, 100, 131072), gpu_only=True),
         ],

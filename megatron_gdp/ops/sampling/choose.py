@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arithmetic.launch import await_inputs
+from ..logprobs.rank import NO_KEY, key_id
 from ..logprobs.softmax import (
     BLOCK,
     INFINITY,
@@ -13,8 +14,8 @@ from ..logprobs.softmax import (
     logprob,
     merge_blocks,
 )
-from .filters import GREEDY, load_cut, load_settings
-from .noise import NO_CANDIDATE, best_candidate, candidate_token, noisy_scores, random_bits
+from .filters import GREEDY, load_cut, load_settings, load_share
+from .noise import best_candidate, noisy_scores, random_bits
 
 
 @triton.jit
@@ -24,7 +25,16 @@ def first_index(found: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["temperature", "top_k", "top_p", "seeds", "sample_indices", "positions", "logprob_temperature"]
+    do_not_specialize=[
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "seeds",
+        "sample_indices",
+        "positions",
+        "logprob_temperature",
+    ]
 )
 def choose_kernel(
     logits: tl.tensor,
@@ -33,6 +43,7 @@ def choose_kernel(
     temperature: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
     seeds: tl.tensor,
     sample_indices: tl.tensor,
     positions: tl.tensor,
@@ -53,6 +64,7 @@ def choose_kernel(
     row, block_count, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(vocab_size, BLOCK), tl.cdiv(vocab_size, TILE)
     logits += row * row_stride
     valid, _, _, inverse, _, _ = load_settings(temperature, top_k, top_p, row, vocab_size)
+    valid &= load_share(min_p, row)[0]
     _, cutoff, ties = load_cut(cuts, row, logits.dtype.element_ty)
     logprob_inverse = load_inverse_temperature(logprob_temperature, row)
     row_maxima = load_row(maxima, row, block_count, -INFINITY, BLOCKS)
@@ -63,8 +75,8 @@ def choose_kernel(
     else:
         counts = load_row(tie_counts, row, tiles, 0, TILES)
         whole = tl.cumsum(counts, 0) <= ties
-        tied = tl.where(whole, load_row(best_tied, row, tiles, NO_CANDIDATE, TILES), NO_CANDIDATE)
-        best = tl.max(tl.maximum(load_row(best_above, row, tiles, NO_CANDIDATE, TILES), tied), 0)
+        tied = tl.where(whole, load_row(best_tied, row, tiles, NO_KEY, TILES), NO_KEY)
+        best = tl.max(tl.maximum(load_row(best_above, row, tiles, NO_KEY, TILES), tied), 0)
         ties -= tl.sum(tl.where(whole, counts, 0), 0)
         if ties > 0:
             # The cut falls among the ties of one tile, whose best tied token may lie beyond it.
@@ -76,7 +88,7 @@ def choose_kernel(
             )
             kept = (values == cutoff) & (tl.cumsum((values == cutoff).to(tl.int32), 0) <= ties)
             best = tl.maximum(best, best_candidate(noisy_scores(values, top, inverse, bits), columns, kept))
-        token = candidate_token(best)
+        token = key_id(best)
     result = logprob(load_ordered(logits, token, vocab_size), top, log_mass, logprob_inverse)
     tl.store(tokens + row, token)
     tl.store(logprobs + row, tl.where(valid & (result == result), result, float("nan")))

@@ -1,11 +1,12 @@
-"""Stage 3: walk each histogram from the largest logit down to where top-k and top-p end."""
+"""Stage 3: walk each histogram from the largest logit down to where top-k and top-p end, or min-p if sooner."""
 
 import triton
 import triton.language as tl
 
+from ..arithmetic import device
 from ..arithmetic.launch import await_inputs
 from ..logprobs.softmax import BLOCK, INFINITY, load_row, relative_weight
-from .filters import BINS, GREEDY, from_bin, integer_mass, load_settings, store_cut, to_bin
+from .filters import BINS, GREEDY, from_bin, integer_mass, load_settings, load_share, store_cut, to_bin
 
 
 @triton.jit
@@ -48,13 +49,26 @@ def walk(
     return last_bin, ties.to(tl.int32), taken_mass + tl.sum(tl.where(whole, counts * masses, 0), 0) + ties * mass
 
 
-@triton.jit(do_not_specialize=["temperature", "top_k", "top_p"])
+@triton.jit
+def last_likely_bin(
+    top: tl.tensor, inverse: tl.tensor, share: tl.tensor, last_bin: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """The last bin up to `last_bin` whose tokens are at least `share` times as likely as the first, by bisection."""
+    found, lowest = to_bin(top, dtype), device.log(share)
+    for bit in range(16):
+        trial = tl.minimum(found + (0x8000 >> bit), last_bin)
+        found = tl.where((from_bin(trial, dtype) - top) * inverse >= lowest, trial, found)
+    return found
+
+
+@triton.jit(do_not_specialize=["temperature", "top_k", "top_p", "min_p"])
 def cut_kernel(
     logits: tl.tensor,
     vocab_size: tl.tensor,
     temperature: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
     maxima: tl.tensor,
     histograms: tl.tensor,
     total_masses: tl.tensor,
@@ -67,10 +81,14 @@ def cut_kernel(
     dtype: tl.constexpr = logits.dtype.element_ty
     _, noisy, filtered, inverse, k, p = load_settings(temperature, top_k, top_p, row, vocab_size)
     top = tl.max(load_row(maxima, row, tl.cdiv(vocab_size, BLOCK), -INFINITY, BLOCKS), 0)
-    finite = tl.abs(top) < INFINITY
+    valid, share = load_share(min_p, row)
+    noisy &= valid & (tl.abs(top) < INFINITY)
     last_bin = to_bin(tl.full((), -INFINITY, tl.float32), dtype)
-    ties = tl.where(noisy & finite, 0, GREEDY)
-    if filtered & finite:
+    likely_bin = last_bin
+    if noisy & (share > 0):
+        likely_bin = last_likely_bin(top, inverse, share, last_bin, dtype)
+    ties = tl.where(noisy, 0, GREEDY)
+    if filtered & noisy:
         histogram = histograms + row * BINS
         total = tl.load(total_masses + row)
         if k > 0:
@@ -78,4 +96,5 @@ def cut_kernel(
         if p < 1:
             goal = tl.maximum(tl.ceil(p.to(tl.float64) * total.to(tl.float64)).to(tl.int64), 1)
             last_bin, ties, total = walk(histogram, top, inverse, goal, dtype, True, TILE)
-    store_cut(cuts, row, to_bin(top, dtype), last_bin, ties)
+    ties = tl.where(likely_bin < last_bin, 0, ties)
+    store_cut(cuts, row, to_bin(top, dtype), tl.minimum(likely_bin + 1, last_bin), ties)

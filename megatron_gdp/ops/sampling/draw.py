@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from ..arithmetic.launch import await_inputs
+from ..logprobs.rank import NO_KEY
 from ..logprobs.softmax import load_inverse_temperature, load_ordered
 from .filters import GREEDY, load_cut
-from .noise import NO_CANDIDATE, best_candidate, noisy_scores, random_bits
+from .noise import best_candidate, noisy_scores, random_bits
 
 
 @triton.jit(do_not_specialize=["temperature", "seeds", "sample_indices", "positions"])
@@ -33,7 +34,7 @@ def draw_kernel(
         for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
             tokens = tile * TILE + tl.arange(0, TILE)
             values = load_ordered(logits + row * row_stride, tokens, vocab_size)
-            above, tied = tl.full((), NO_CANDIDATE, tl.int64), tl.full((), NO_CANDIDATE, tl.int64)
+            above, tied = tl.full((), NO_KEY, tl.int64), tl.full((), NO_KEY, tl.int64)
             tie_count = tl.zeros((), tl.int32)
             if tl.max(values, 0) >= cutoff:
                 scores = noisy_scores(values, top, inverse, random_bits(seed, sample_index, position, tile, TILE))

@@ -21,11 +21,19 @@ def load_settings(
     temperature: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, row: tl.tensor, vocab_size: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Whether the settings are valid, whether they ask for noise and for a filter, then 1 / temperature, k and p."""
-    inverse, k, p = load_inverse_temperature(temperature, row), tl.load(top_k + row), tl.load(top_p + row)
-    valid = (inverse > 0) & (k >= 0) & (p >= 0) & (p <= 1)
+    inverse, k = load_inverse_temperature(temperature, row), tl.load(top_k + row)
+    valid, p = load_share(top_p, row)
+    valid &= (inverse > 0) & (k >= 0)
     noisy = valid & (tl.load(temperature + row) > 0)
     k = tl.where(k < vocab_size, k, 0)
     return valid, noisy, noisy & ((k > 0) | (p < 1)), inverse, k, p
+
+
+@triton.jit
+def load_share(shares: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whether a row's top-p or min-p is valid, and its value."""
+    share = tl.load(shares + row)
+    return (share >= 0) & (share <= 1), share
 
 
 @triton.jit

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from ..arithmetic import device
+from ..logprobs.rank import rank_key
 from . import reference
 
 BELOW_ONE = tl.constexpr(reference.BELOW_ONE)
 PHILOX_ROUNDS = tl.constexpr(reference.PHILOX_ROUNDS)
-NO_CANDIDATE = tl.constexpr(1 - 2**63)
 
 
 @triton.jit
@@ -37,14 +37,7 @@ def noisy_scores(logits: tl.tensor, top: tl.tensor, inverse: tl.tensor, bits: tl
 
 @triton.jit
 def best_candidate(scores: tl.tensor, tokens: tl.tensor, allowed: tl.tensor) -> tl.tensor:
-    """The best allowed token as an int64 that is larger for a higher score and, at equal scores, for a lower id."""
+    """The `rank_key` of the best allowed token."""
     scores = tl.where(allowed, scores, float("-inf"))
-    best = tl.max(scores, 0) + 0.0
-    token = tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF), 0)
-    bits = best.to(tl.int32, bitcast=True)
-    return (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32) - token
-
-
-@triton.jit
-def candidate_token(candidate: tl.tensor) -> tl.tensor:
-    return (-candidate).to(tl.int32)
+    best = tl.max(scores, 0)
+    return rank_key(best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF), 0))

@@ -2,8 +2,9 @@
 
 Tokens are ranked by logit, and equal logits by lowest id. Top-k keeps exactly the first k. Top-p then keeps the
 shortest run of those whose mass reaches ceil(p * their total), and at least one; a token's mass is the integer
-part of 2**32 * exp((logit - largest logit) / temperature). Of the kept tokens, the one with the highest
-(logit - largest logit) / temperature + noise is drawn, the lowest id among equals.
+part of 2**32 * exp((logit - largest logit) / temperature). Min-p then drops the tokens for which
+(logit - largest logit) / temperature is below log(min_p). Of the kept tokens, the one for which that plus the noise is
+highest is drawn, the lowest id among equals.
 """
 
 import math
@@ -61,6 +62,7 @@ def sample(
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
+    min_p: Tensor,
     seeds: Tensor,
     sample_indices: Tensor,
     positions: Tensor,
@@ -71,12 +73,13 @@ def sample(
     logprob_inverse = softmax.inverse_temperature(logprob_temperature, logits)
     top, log_mass = softmax.merge_blocks(*softmax.summarize_blocks(logits, logprob_inverse), logprob_inverse)
     inverse = softmax.inverse_temperature(temperature, logits)
-    valid = (inverse > 0) & (top_k >= 0) & (top_p >= 0) & (top_p <= 1)
+    valid = (inverse > 0) & (top_k >= 0) & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
     noisy = valid & (temperature > 0) & top.isfinite()
     scores = logits.clone()
     if noisy.any():
         noise = gumbel(random_bits(seeds[noisy], sample_indices[noisy], positions[noisy], logits.shape[1]))
-        scores[noisy] = (logits[noisy] - top[noisy, None]) * inverse[noisy, None] + noise
+        tempered = (logits[noisy] - top[noisy, None]) * inverse[noisy, None]
+        scores[noisy] = torch.where(tempered >= eager.log(min_p[noisy, None]), tempered + noise, -math.inf)
     filtered = noisy & ((top_k > 0) | (top_p < 1))
     if filtered.any():
         kept = kept_tokens(logits[filtered], *(values[filtered, None] for values in (top, inverse, top_k, top_p)))

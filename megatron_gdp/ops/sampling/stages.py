@@ -31,6 +31,7 @@ def sample(
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
+    min_p: Tensor,
     seeds: Tensor,
     sample_indices: Tensor,
     positions: Tensor,
@@ -55,11 +56,11 @@ def sample(
     grid = _grid(rows, vocab_size, READ_TILE)
     launch(survey_kernel, grid, *source, *settings, logprob_temperature, maxima, masses, *counts, READ_TILE, early=True)
     launch(count_kernel, grid, *source, *settings, maxima, *counts, READ_TILE, padded_blocks, early=True)
-    arguments = logits, vocab_size, *settings, maxima, *counts, cuts
+    arguments = logits, vocab_size, *settings, min_p, maxima, *counts, cuts
     launch(cut_kernel, (rows,), *arguments, CUT_TILE, padded_blocks, num_warps=16, early=True)
     grid = _grid(rows, vocab_size, DRAW_TILE)
     launch(draw_kernel, grid, *source, temperature, *keys, cuts, *candidates, DRAW_TILE, early=True)
     tables = maxima, masses, cuts, *candidates, *results
     sizes = DRAW_TILE, padded_tiles, padded_blocks
-    launch(choose_kernel, (rows,), *source, *settings, *keys, logprob_temperature, *tables, *sizes, early=True)
+    launch(choose_kernel, (rows,), *source, *settings, min_p, *keys, logprob_temperature, *tables, *sizes, early=True)
     return results

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_gdp.ops.gemm import linear
-from megatron_gdp.ops.logprobs import op, reference, token_logprobs
+from megatron_gdp.ops.logprobs import op, rank_logits, reference, token_logprobs
 
 VOCAB, PADDED, WIDTH = 300, 384, 64
 
@@ -175,3 +175,51 @@ def test_more_than_two_billion_logits_take_little_memory(device, monkeypatch):
     logprobs.sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1 << 30
     assert torch.equal(logprobs[-32:], token_logprobs(hidden[-32:], weight, targets[-32:]))
+
+
+def check_ranking(device, tempered):
+    hidden, weight, targets = head(device, rows=6)
+    temperature = torch.tensor([0.0, 0.5, 2.0] * 2, device=device) if tempered else None
+    logits = linear(hidden, weight).detach()
+    ranking = rank_logits(logits, targets, 20, vocab_size=VOCAB, temperature=temperature)
+
+    divisor = temperature.masked_fill(temperature == 0, 1)[:, None] if tempered else 1
+    exact = (logits[:, :VOCAB].double() / divisor).log_softmax(1)
+    wanted = [sorted(range(VOCAB), key=lambda token: (-row[token], token))[:20] for row in logits.tolist()]
+    assert ranking.top_tokens.tolist() == wanted
+    assert (ranking.top_logprobs - exact.gather(1, ranking.top_tokens.long())).abs().max() < 5e-6
+    for tokens, logprobs in [(targets, ranking.logprobs), (ranking.top_tokens[:, 7], ranking.top_logprobs[:, 7])]:
+        scored = token_logprobs(hidden, weight, tokens, vocab_size=VOCAB, temperature=temperature)
+        assert same([logprobs.contiguous()], [scored.detach()])
+
+
+@pytest.mark.parametrize("tempered", [False, True])
+def test_rankings_match_float64_and_have_the_bits_of_token_logprobs(device, tempered):
+    check_ranking(device, tempered)
+
+
+def test_kernel_rankings_match_float64_and_have_the_bits_of_token_logprobs(kernel_device):
+    check_ranking(kernel_device, True)
+
+
+def test_ranks_tie_toward_the_lowest_id_and_stay_in_range(kernel_device):
+    vocab_size = 40 * 128 + 3
+    logits = torch.zeros(6, 41 * 128, dtype=torch.bfloat16, device=kernel_device)
+    logits[0, 0::2] = -0.0
+    logits[1, 5::128], logits[1, vocab_size - 1] = 1, 2  # more tied blocks than ranks
+    logits[2], logits[2, 4000] = -math.inf, 0
+    logits[3], logits[4], logits[5, 700] = math.nan, -math.inf, math.nan
+    logits[:, vocab_size:] = 100
+    targets = torch.zeros(6, dtype=torch.int64, device=kernel_device)
+    ranking, ids = rank_logits(logits, targets, 20, vocab_size=vocab_size), list(range(20))
+    spread = [vocab_size - 1, *range(5, 19 * 128, 128)]
+    assert ranking.top_tokens.tolist() == [ids, spread, [4000, *ids[:19]], ids, ids, [700, *ids[:19]]]
+    assert ranking.top_logprobs[0].tolist() == pytest.approx([-math.log(vocab_size)] * 20)
+    assert ranking.top_logprobs[2].tolist() == [0] + [-math.inf] * 19
+    assert ranking.top_logprobs[3:].isnan().all()
+
+
+@pytest.mark.parametrize(("count", "vocab_size"), [(-1, 300), (33, 300), (6, 5), (2.0, 300)])
+def test_a_bad_count_of_ranks_is_named(count, vocab_size):
+    with pytest.raises(ValueError, match=f"count is {count}; expected an integer from 0 to {min(32, vocab_size)}"):
+        rank_logits(torch.zeros(1, PADDED), torch.tensor([0]), count, vocab_size=vocab_size)

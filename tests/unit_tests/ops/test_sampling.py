@@ -14,6 +14,7 @@ DEFAULTS = {
     "temperature": (1.0, torch.float32),
     "top_k": (0, torch.int32),
     "top_p": (1.0, torch.float32),
+    "min_p": (0.0, torch.float32),
     "seeds": (None, torch.int64),
     "sample_indices": (0, torch.int32),
     "positions": (0, torch.int32),
@@ -22,6 +23,7 @@ MIXED = {
     "temperature": [0.0, 1.0, 0.7, 1.5, 0.9, 3.0],
     "top_k": [0, 0, 7, 0, 40, 290],
     "top_p": [1.0, 1.0, 1.0, 0.8, 0.9, 0.99],
+    "min_p": [0.0, 0.0, 0.0, 0.3, 0.0, 0.5],
 }
 
 
@@ -83,7 +85,7 @@ def test_noise_is_finite_for_extreme_bits_and_equals_its_twin(kernel_device):
     assert out[:2].tolist() == pytest.approx([33 * math.log(2), -math.log(24 * math.log(2))])
 
 
-@pytest.mark.parametrize("filters", [{"top_k": 2}, {"top_p": 0.7}])
+@pytest.mark.parametrize("filters", [{"top_k": 2}, {"top_p": 0.7}, {"min_p": 0.5}])
 def test_no_bits_draw_a_filtered_token(monkeypatch, filters):
     # All zeros are the largest noise and all ones the smallest; the last row gives the largest to filtered tokens only.
     bits = torch.tensor([[0] * 4, [0xFFFFFFFF] * 4, [0, 0xFFFFFFFF, 0xFFFFFFFF, 0]])
@@ -107,6 +109,36 @@ def test_tokens_follow_the_filtered_distribution(device, temperature, top_k, top
     values = torch.tensor([0.0, 2.0, 0.5, -1.0, 1.5, 0.5], dtype=torch.float64)
     tokens, _ = draw(repeated(values, 20000, device, 16), temperature=temperature, top_k=top_k, top_p=top_p)
     assert_frequencies(tokens, (values / temperature).exp() * torch.isin(torch.arange(6), torch.tensor(kept)))
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({"min_p": 0.2}, [1, 2, 4, 5]),  # shares of the first token's probability are 0.61, 0.22, 0.22, 0.14
+        ({"min_p": 0.2, "temperature": 0.5}, [1, 4]),  # the temperature comes first: 0.37, 0.05
+        ({"min_p": 0.2, "top_k": 3}, [1, 2, 4]),
+        ({"min_p": 0.5, "top_p": 0.6}, [1, 4]),  # top-p comes first: 0.45 of all, but 0.62 of what min-p would leave
+    ],
+)
+def test_min_p_keeps_tokens_nearly_as_likely_as_the_first(device, given, kept):
+    values = torch.tensor([0.0, 2.0, 0.5, -1.0, 1.5, 0.5], dtype=torch.float64)
+    tokens, _ = draw(repeated(values, 5000, device, 16), **given)
+    weights = (values / given.get("temperature", 1)).exp()
+    assert_frequencies(tokens, weights * torch.isin(torch.arange(6), torch.tensor(kept)))
+
+
+def test_a_min_p_of_one_keeps_every_tie_for_first(device):
+    tokens, _ = draw(repeated([0.0, 1.0, 0.99, 1.0], 100, device, 16), min_p=1.0)
+    assert tokens.unique().tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_kernels_apply_min_p_between_adjacent_logits(kernel_device, dtype):
+    # Seven adjacent values, so close that only min-p tells them apart.
+    logits = (torch.ones(12, 7, dtype=dtype).view(torch.int16) + torch.arange(7, dtype=torch.int16)).view(dtype)
+    min_p = math.exp(-1.5 * torch.finfo(dtype).eps)
+    tokens, _ = draw(logits.to(kernel_device), min_p=min_p)
+    assert tokens.unique().tolist() == [5, 6]
 
 
 @pytest.mark.parametrize("key", ["seeds", "sample_indices", "positions"])
@@ -192,6 +224,7 @@ def test_no_rows(kernel_device):
         ({"logprob_temperature": torch.tensor([math.nan, 1.0])}, r"logprob_temperature\[0\] is nan"),
         ({"top_k": torch.tensor([0, -1], dtype=torch.int32)}, r"top_k\[1\] is -1"),
         ({"top_p": torch.tensor([1.5, 1.0])}, r"top_p\[0\] is 1.5"),
+        ({"min_p": torch.tensor([0.0, -0.5])}, r"min_p\[1\] is -0.5"),
         ({"seeds": torch.zeros(2)}, "seeds has dtype"),
         ({"positions": torch.zeros(3, dtype=torch.int32)}, "positions has shape"),
         ({"sample_indices": torch.zeros(2, dtype=torch.int32, device="meta")}, "sample_indices is on device"),
