@@ -1,5 +1,6 @@
 """Tensor functions. Each runs Triton kernels on CUDA tensors and their eager twins on CPU tensors."""
 
+from .attention import AttentionCache, AttentionShape, attention_core
 from .batch import Batch
 from .gdp import gated_delta_product
 from .gemm import linear, matmul
@@ -10,10 +11,13 @@ from .sampling import sample
 from .swiglu import swiglu
 
 __all__ = [
+    "AttentionCache",
+    "AttentionShape",
     "Batch",
     "MixerCache",
     "MixerOptions",
     "MixerShape",
+    "attention_core",
     "gated_delta_product",
     "gated_rms_norm",
     "linear",

@@ -29,11 +29,14 @@ class Batch:
     Segments cover every row exactly once, and a slot appears once. With a cache, a segment of at most `max_step`
     tokens may end in drafts. A longer one is a prefill: all of it is confirmed, SETTLED equals POSITION, and
     `has_prefill` must be set. Without a cache each segment is a whole sequence.
+
+    Attention with a cache also needs `pages`, int32 [slots, n]: the page that holds each run of a slot's positions.
     """
 
     segments: Tensor
     max_step: int = 0
     has_prefill: bool = True
+    pages: Tensor | None = None
 
     @classmethod
     def from_offsets(cls, offsets: Tensor) -> "Batch":

@@ -31,3 +31,10 @@ def check_tensor(
         raise ValueError(f"{name} is on device {tensor.device}; expected {device}, like the other arguments")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on device {tensor.device}; expected a CUDA device or the CPU")
+
+
+def check_table(name: str, table: Tensor, shape: Sequence[int | str], dtype: torch.dtype, device: torch.device) -> None:
+    """For a tensor that kernels index without its strides."""
+    check_tensor(name, table, shape, [dtype], device)
+    if not table.is_contiguous():
+        raise ValueError(f"{name} has strides {table.stride()}; expected a contiguous tensor")

@@ -36,6 +36,11 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.fma(a, b, c)
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return exp2(x * LOG2_E)
 

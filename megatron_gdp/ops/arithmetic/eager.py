@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import backend
-from .fma import fma_dot
+from .fma import fma_dot, fused_multiply_add
 from .tensor_core import tensor_core_dot
 
 LOG2_E = math.log2(math.e)
@@ -36,6 +36,11 @@ def log(x: Tensor) -> Tensor:
 
 def log1p(x: Tensor) -> Tensor:
     return torch.log1p(x)
+
+
+def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """a * b + c without rounding the product. The CPU back end rounds the sum through float64."""
+    return fused_multiply_add(a, b, c) if backend.uses_kernels(a) else (a.double() * b + c).float()
 
 
 def exp(x: Tensor) -> Tensor:

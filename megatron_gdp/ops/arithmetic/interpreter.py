@@ -32,6 +32,10 @@ def _dot(_: Any, a: TensorHandle, b: TensorHandle, accumulator: TensorHandle, *o
     return TensorHandle(eager.dot(_tensor(a), _tensor(b), _tensor(accumulator)).numpy(), tl.float32)
 
 
+def _fma(_: Any, *operands: TensorHandle) -> TensorHandle:
+    return TensorHandle(eager.fma(*map(_tensor, operands)).numpy(), tl.float32)
+
+
 def _cast(builder: Any, source: TensorHandle, target: tl.dtype) -> TensorHandle:
     if target.scalar == tl.bfloat16:
         return TensorHandle(_tensor(source).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
@@ -69,6 +73,7 @@ def interpreting() -> Iterator[None]:
     patches = [
         (backend, "interpreted", True),
         (InterpreterBuilder, "create_dot", _dot),
+        (InterpreterBuilder, "create_fma", _fma),
         (InterpreterBuilder, "cast_impl", _cast),
         (interpreter.ReduceOps, "sum", _sum),
         (InterpretedFunction, "__call__", _call_device_function),

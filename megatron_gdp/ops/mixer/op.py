@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from .. import convolution
 from ..batch import Batch, Column
-from ..checks import FLOATS, HALF, check_tensor
+from ..checks import FLOATS, HALF, check_table, check_tensor
 from ..convolution.layout import TAPS, Front, Weights, front
 from ..gdp import twins as gdp
 from ..gdp.layout import Geometry, Saved, Stream
@@ -109,7 +109,7 @@ def mixer_core(
     check_tensor("projected", projected, ["rows", shape.projection_width], HALF)
     device = projected.device
     check_tensor("norm_weight", norm_weight, [shape.inner_width], FLOATS, device)
-    check_tensor("batch.segments", batch.segments, ["segments", len(Column)], [torch.int32], device)
+    check_table("batch.segments", batch.segments, ["segments", len(Column)], torch.int32, device)
     if conv_weight is not None:
         check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], [projected.dtype], device)
     if (a_log is None) != (dt_bias is None):
@@ -119,8 +119,6 @@ def mixer_core(
             check_tensor(name, tensor, [shape.heads], [torch.float32], device)
     weights = Weights(*(None if x is None else x.contiguous() for x in (conv_weight, a_log, dt_bias)))
     plan, projected = Plan.of(shape, options), projected.contiguous()
-    if not batch.segments.is_contiguous():
-        raise ValueError(f"batch.segments has strides {batch.segments.stride()}; expected a contiguous table")
     if cache is None:
         save = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in (projected, norm_weight, *weights)

@@ -1,0 +1,125 @@
+"""Attention for short segments: the splits run side by side, and a second kernel merges them in order.
+
+A row of these kernels is one of a segment's tokens in one of a group's heads, so a group reads its pages once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arithmetic import eager
+from ..arithmetic.launch import await_inputs, launch
+from ..segments.kernel import step_part
+from . import layout, settings, softmax
+from .layout import AttentionShape, Heads
+from .softmax import LOWEST_TOP, SPLIT_PAGES
+from .tiles import PAGE_TOKENS, all_spaced, load_heads, spaced, store_heads
+
+MERGED_AT_ONCE = tl.constexpr(8)
+
+
+@triton.jit
+def place(index: tl.tensor, S: tl.constexpr, MAX_STEP: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """The segment, the group and the rows of a program."""
+    TILES: tl.constexpr = (MAX_STEP * S.members + ROWS - 1) // ROWS
+    return index // (TILES * S.groups), index // TILES % S.groups, index % TILES * ROWS
+
+
+@triton.jit
+def parts_at(parts: tl.tuple, split: tl.tensor, row: tl.tensor, S: tl.constexpr, MAX_STEP: tl.constexpr) -> tl.tuple:
+    at = split * (MAX_STEP * S.members) + row
+    return parts[0] + at, parts[1] + at, parts[2] + at[:, None] * S.head_tile + tl.arange(0, S.head_tile)[None, :]
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def split_kernel(
+    segments: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    pages: tl.tensor,
+    parts: tl.tuple,
+    table_width: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+    MAX_STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
+    await_inputs()
+    start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
+    end, row, inner = position + tokens, first + tl.arange(0, ROWS), tl.arange(0, PAGE_TOKENS)
+    last_page = tl.cdiv(end, PAGE_TOKENS)
+    if (slot < 0) | (first >= tokens * S.members) | (tl.program_id(1) * SPLIT_PAGES >= last_page):
+        return
+    token = row // S.members
+    queries = load_heads(q, (start, token, token < tokens), group, row % S.members, S)
+    own = (segment * S.groups + group).to(tl.int64) * tl.cdiv(table_width, SPLIT_PAGES)
+    for split in range(tl.program_id(1), tl.cdiv(last_page, SPLIT_PAGES), tl.num_programs(1)):
+        state = softmax.begin(ROWS, S)
+        for page in range(split * SPLIT_PAGES, tl.minimum((split + 1) * SPLIT_PAGES, last_page)):
+            key = inner + page * PAGE_TOKENS
+            at = tl.load(pages + slot * table_width + page) * PAGE_TOKENS, inner, key < end
+            keys, values = load_heads(k, at, group, 0, S), load_heads(v, at, group, 0, S)
+            scores = softmax.causal_scores(queries, keys, key[None, :] <= (position + token)[:, None])
+            state = softmax.absorb(state, scores, values, scale)
+        top, mass, total = softmax.close(state)
+        tops, masses, totals = parts_at(parts, own + split, row, S, MAX_STEP)
+        tl.store(tops, top, token < tokens)
+        tl.store(masses, mass, token < tokens)
+        tl.store(totals, total, (token < tokens)[:, None])
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def merge_kernel(
+    segments: tl.tensor,
+    gate: tl.tuple | None,
+    parts: tl.tuple,
+    out: tl.tuple,
+    table_width: tl.tensor,
+    S: tl.constexpr,
+    MAX_STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
+    await_inputs()
+    start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
+    merged = softmax.close(softmax.begin(ROWS, S))
+    if slot < 0:
+        for lowest in range(first, tokens * S.members, (MAX_STEP * S.members + ROWS - 1) // ROWS * ROWS):
+            idle = lowest + tl.arange(0, ROWS)
+            token = idle // S.members
+            store_heads(out, (start, token.to(tl.int64), token < tokens), group, idle % S.members, merged[2], S)
+    elif first < tokens * S.members:
+        row, splits = first + tl.arange(0, ROWS), tl.cdiv(position + tokens, SPLIT_PAGES * PAGE_TOKENS)
+        live = row < tokens * S.members
+        own = (segment * S.groups + group).to(tl.int64) * tl.cdiv(table_width, SPLIT_PAGES)
+        for earliest in range(0, splits, MERGED_AT_ONCE):
+            for later in tl.static_range(MERGED_AT_ONCE):
+                tops, masses, totals = parts_at(parts, own + earliest + later, row, S, MAX_STEP)
+                used = live & (earliest + later < splits)
+                part = tl.load(tops, used, LOWEST_TOP), tl.load(masses, used, 0.0), tl.load(totals, used[:, None], 0.0)
+                merged = softmax.merge(merged, part)
+        softmax.finish(merged, gate, out, (start, row // S.members, live), group, row % S.members, S)
+
+
+def step(
+    segments: Tensor, heads: Heads, pages: Tensor, out: Tensor, max_step: int, shape: AttentionShape, scale: float
+) -> None:
+    q, gate, k, v = all_spaced(heads)
+    rows, width, groups = max_step * shape.members, pages.shape[1], len(segments) * shape.groups
+    splits = triton.cdiv(width, layout.SPLIT_PAGES)
+    parts = tuple(out.new_empty(groups, splits, rows, size, dtype=torch.float32) for size in (1, 1, shape.head_tile))
+
+    chosen = settings.choose(settings.STEP, shape.head_tile)
+    tile = max(chosen.rows, min(triton.next_power_of_2(rows), 16 * chosen.warps))
+    programs = groups * triton.cdiv(rows, tile)
+    lanes = min(splits, max(settings.FEWEST_LANES, settings.STEP_PROGRAMS // max(programs, 1)))
+    arguments = (segments, q, k, v, pages, parts, width, scale * eager.LOG2_E, shape, max_step, tile)
+    launch(split_kernel, (programs, lanes), *arguments, early=True, **chosen.options(paged=True))
+
+    tile = min(triton.next_power_of_2(rows), 8)
+    warps = min(max(tile * shape.head_tile // 128, 1), 8)
+    arguments = (segments, gate, parts, spaced(out), width, shape, max_step, tile)
+    launch(merge_kernel, (groups * triton.cdiv(rows, tile),), *arguments, early=True, num_warps=warps)
