@@ -4,7 +4,7 @@ import itertools
 import statistics
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import tyro
@@ -51,16 +51,20 @@ def differing(a: Tensor, b: Tensor) -> int:
     return int((a.view(torch.int32) != b.view(torch.int32)).sum())
 
 
-def main(preset: str = "tiny", requests: int = 32, tokens: int = 256) -> int:
+def main(preset: str = "tiny", requests: int = 32, tokens: int = 256, attention: bool = True) -> int:
     """Compare every way of running the same requests, on random weights. Exits with 1 if any bit differs.
 
     Args:
         preset: The model: tiny or 800m.
         requests: How many requests.
         tokens: Tokens to generate for each.
+        attention: Whether to keep the preset's attention layers.
     """
     torch.manual_seed(0)
-    model = models.build_model(models.preset(preset))
+    config = models.preset(preset)
+    if not attention:
+        config = replace(config, hybrid_layer_pattern=config.hybrid_layer_pattern.replace("*", ""))
+    model = models.build_model(config)
     vocab_size, device = model.model_config.vocab_size, model.output_weight.device
     prompts = [torch.randint(vocab_size, (1 + index * 37 % 96,)).tolist() for index in range(requests)]
     settings = [{}, {"temperature": 0.8, "top_k": 50}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 0}]

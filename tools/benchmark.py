@@ -56,7 +56,7 @@ class Benchmark:
     """Time this package beside its peers. Exits with 1 if any contender failed; the other results are kept."""
 
     cases: tuple[str, ...] = ()
-    """Cases such as decode-b32, or families: decode, verify, prefill, train, gemm, engine. Default: all."""
+    """Cases such as decode-b32, or families: decode, verify, prefill, train, gemm, attention, engine. Default: all."""
     out: Path = ROOT / "docs/performance.json"
     """The result, rewritten after every measurement."""
     candidates: int = 12

@@ -16,7 +16,7 @@ METHOD = """\
 the `800m` preset, in bf16 with fp32 states. Every contender is timed in the same run on random data, with decays drawn
 as a new layer draws them, on inputs that are rotated or too large for the L2 cache. A time is the median of CUDA graph
 replays, except where it is marked "no graph". The JSON beside this page also holds the spread, the source hashes
-and, for prefill, training and GEMMs, how far the end of each peer's output lies from ours.
+and, for prefill, training, GEMMs and attention, how far the end of each peer's output lies from ours.
 
 | case | work |
 |---|---|
@@ -28,7 +28,10 @@ within a chunk, and a verify step follows one that accepted 3 of its 4 tokens. |
 | `train-op`, `train-op-grouped` | `gated_delta_product` alone, forward and backward, with a key head for each value \
 head or for each four. The peer's keys are expanded outside the timed region. |
 | `gemm-*` | The model's GEMMs. Sizes are rows x output features x input features. |
-| `engine-*` | Wall time of a greedy decode step of the whole model. |
+| `attention`, `attention-train` | One layer's causal attention, as sequences x keys. Ours writes the new keys and \
+values to shuffled pages and reads them there; the peer's are contiguous and already in place. Training is the forward \
+and backward. |
+| `engine-*` | Wall time of a greedy decode step of the whole model, less its four attention layers. |
 
 A peer's name stands for a whole chain around its recurrence kernel.
 
@@ -59,7 +62,7 @@ def cell(result: dict[str, Any] | None, memory: bool) -> str:
 
 
 def details(case: dict[str, Any]) -> str:
-    contenders, memory = [OURS, *case["speedups"]], case["case"].startswith("train")
+    contenders, memory = [OURS, *case["speedups"]], "train" in case["case"]
     rows = [
         [size["size"], *(cell(size["results"].get(name), memory) for name in contenders), ratio(size["speedup"])]
         for size in case["sizes"]

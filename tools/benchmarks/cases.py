@@ -37,7 +37,7 @@ class Trial:
     @property
     def same_inputs(self) -> bool:
         """Whether all contenders should give the same output. A step's differs, since each keeps its own state."""
-        return self.case.startswith(("prefill", "train", "gemm"))
+        return self.case.startswith(("prefill", "train", "gemm", "attention"))
 
 
 def _steps() -> Iterator[Trial]:
@@ -80,6 +80,18 @@ def _gemms() -> Iterator[Trial]:
                 yield Trial(case, size, MEGATRON, "peer gemms", "gemm:megatron", arguments)
 
 
+def _attention() -> Iterator[Trial]:
+    whole = [(16, 1024), (4, 4096), (1, 32768)]
+    sizes = [("prefill", *size) for size in whole]
+    sizes += [("decode", requests, keys) for requests in (1, 32) for _, keys in whole]
+    for work, sequences, keys in sizes + [("training", *size) for size in whole[:2]]:
+        case, arguments = "attention-train" if work == "training" else "attention", (work, sequences, keys)
+        size = f"{work} {sequences}x{keys}"
+        yield Trial(case, size, OURS, "our attention", "attention:ours", arguments)
+        for name, backend in {"sdpa cudnn": "CUDNN_ATTENTION", "sdpa flash": "FLASH_ATTENTION"}.items():
+            yield Trial(case, size, name, "peer gemms", "attention:sdpa", (*arguments, backend))
+
+
 def _engines() -> Iterator[Trial]:
     for requests in (1, 32):
         case, size = f"engine-b{requests}", f"{requests}x1"
@@ -87,7 +99,7 @@ def _engines() -> Iterator[Trial]:
         yield Trial(case, size, MEGATRON, f"megatron {case}", "peer_megatron_engine:step", (requests,), tuned=False)
 
 
-TRIALS = [*_steps(), *_sequences(), *_gemms(), *_engines()]
+TRIALS = [*_steps(), *_sequences(), *_gemms(), *_attention(), *_engines()]
 
 
 def select(patterns: tuple[str, ...]) -> list[Trial]:

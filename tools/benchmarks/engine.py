@@ -1,13 +1,15 @@
 """Wall time of a greedy decode step through `LLM`."""
 
+import dataclasses
 import functools
 import time
 
 import torch
 
 from megatron_gdp import LLM, SamplingParams
+from megatron_gdp.models import build_model, preset
 
-from .inputs import prompts
+from .inputs import PATTERN, prompts
 from .timing import Measurement, summarize
 
 SHORT, LONG = 8, 108
@@ -15,7 +17,9 @@ SHORT, LONG = 8, 108
 
 @functools.cache
 def _engine() -> LLM:
-    return LLM.from_preset("800m", seed=0, drafter=None, max_requests=32, max_tokens_per_step=2048, max_context=512)
+    """The peer's engine cannot run the attention layers without flash-attn, so neither has them."""
+    model = build_model(dataclasses.replace(preset("800m"), hybrid_layer_pattern=PATTERN))
+    return LLM(model, max_requests=32, max_tokens_per_step=2048, max_context=512, prefix_caching=False)
 
 
 def step(requests: int) -> Measurement:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 DEVICE = torch.device("cuda", 0)
 HIDDEN, FFN, VOCAB = 1024, 4096, 131072
-PATTERN = "M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-"
+PATTERN = "M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-"  # without the attention layers
+ATTENTION = (16, 8, 64)  # heads, groups and their width
 H, G, K, V, M = 32, 8, 128, 64, 3
 INNER, CONV, GATES = H * V, M * H * V + (M + 1) * G * K, (M + 1) * H
 TAPS = 4

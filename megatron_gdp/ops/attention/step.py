@@ -121,5 +121,18 @@ def step(
 
     tile = min(triton.next_power_of_2(rows), 8)
     warps = min(max(tile * shape.head_tile // 128, 1), 8)
-    arguments = (segments, gate, parts, spaced(out), width, shape, max_step, tile)
-    launch(merge_kernel, (groups * triton.cdiv(rows, tile),), *arguments, early=True, num_warps=warps)
+    grid = (groups * triton.cdiv(rows, tile),)
+    launch(
+        merge_kernel,
+        grid,
+        segments,
+        gate,
+        parts,
+        spaced(out),
+        width,
+        shape,
+        max_step,
+        tile,
+        early=True,
+        num_warps=warps,
+    )
