@@ -1,6 +1,7 @@
 """Attention for short segments: the splits run side by side, and a second kernel merges them in order.
 
-A row of these kernels is one of a segment's tokens in one of a group's heads, so a group reads its pages once.
+A row of these kernels is one of a segment's tokens in one of a group's heads, so a group reads its pages once. Both
+start while the kernel before them still runs, and read the segment table, which is older, before they wait for it.
 """
 
 import torch
@@ -47,8 +48,8 @@ def split_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
-    await_inputs()
     start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
+    await_inputs()
     end, row, inner = position + tokens, first + tl.arange(0, ROWS), tl.arange(0, PAGE_TOKENS)
     last_page = tl.cdiv(end, PAGE_TOKENS)
     if (slot < 0) | (first >= tokens * S.members) | (tl.program_id(1) * SPLIT_PAGES >= last_page):
@@ -83,8 +84,8 @@ def merge_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
-    await_inputs()
     start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
+    await_inputs()
     merged = softmax.close(softmax.begin(ROWS, S))
     if slot < 0:
         for lowest in range(first, tokens * S.members, (MAX_STEP * S.members + ROWS - 1) // ROWS * ROWS):
