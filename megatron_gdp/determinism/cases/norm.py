@@ -23,6 +23,8 @@ class _Shape:
     dtype: torch.dtype = torch.bfloat16
     gated: bool = True
     norm_before_gate: bool = False
+    zero_centered: bool = False
+    shared: bool = False
     gpu_only: bool = False
 
     def activation(self, device: torch.device) -> Tensor:
@@ -41,8 +43,9 @@ class _Shape:
 
 
 def _forward(shape: _Shape, device: torch.device) -> tuple[Any, ...]:
-    weight = torch.randn(shape.channels, device=device).to(shape.dtype)
-    return shape.activation(device), shape.gate(device), weight, shape.group_size, 1e-5, shape.norm_before_gate
+    weight = torch.randn(shape.group_size if shape.shared else shape.channels, device=device).to(shape.dtype)
+    options = (shape.group_size, 1e-5, shape.norm_before_gate, shape.zero_centered)
+    return shape.activation(device), shape.gate(device), weight, *options
 
 
 def _backward(shape: _Shape, device: torch.device) -> tuple[Any, ...]:
@@ -53,8 +56,10 @@ def _backward(shape: _Shape, device: torch.device) -> tuple[Any, ...]:
 
 _SHAPES = {
     "plain": _Shape(19, 1000, 1000, gated=False),
+    "zero-centred": _Shape(19, 200, 200, gated=False, zero_centered=True),
     "gate first, ragged groups": _Shape(19, 15 * 60, 60, torch.float32),
     "norm first": _Shape(19, 256, 64, torch.float16, norm_before_gate=True),
+    "shared weight": _Shape(19, 5 * 48, 48, norm_before_gate=True, shared=True),
     "800m plain": _Shape(4301, 1024, 1024, gated=False, gpu_only=True),
     "800m gated": _Shape(4301, 2048, 256, gpu_only=True),
     "wide": _Shape(35, 5120, 5120, torch.float32, gated=False, gpu_only=True),

@@ -9,7 +9,7 @@ from ..arithmetic import device
 from ..arithmetic.launch import launch
 from ..partial_sums import launch_sum_partials
 from ..rows import load_row, store_row
-from .groups import block_channels, block_shape, inverse_rms, mean
+from .groups import block_channels, block_shape, inverse_rms, load_gain, mean
 from .reference import ROWS_PER_PARTIAL
 
 ELEMENTS_PER_WARP = 512
@@ -38,6 +38,8 @@ def norm_backward_kernel(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     NORM_BEFORE_GATE: tl.constexpr,
+    PERIOD: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
     ROWS_PER_PARTIAL: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -45,7 +47,7 @@ def norm_backward_kernel(
     blocks = tl.cdiv(channels, GROUPS * GROUP_SIZE)
     partial = (tl.program_id(0) // blocks).to(tl.int64)
     channel, inside = block_channels(tl.program_id(0) % blocks, channels, GROUP_SIZE, GROUPS, WIDTH)
-    gain = tl.load(weight + channel * weight_stride, inside, 0.0).to(tl.float32)
+    gain = load_gain(weight, weight_stride, channel, inside, PERIOD, ZERO_CENTERED)
     dgain = tl.zeros((GROUPS, WIDTH), tl.float32)
     first = partial * ROWS_PER_PARTIAL
     for offset in tl.range(tl.minimum(rows - first, ROWS_PER_PARTIAL).to(tl.int32), num_stages=STAGES):
@@ -85,6 +87,7 @@ def launch_norm_backward(
     group_size: int,
     eps: float,
     norm_before_gate: bool,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, channels = x.shape
     dx = x.new_empty(rows, channels)
@@ -96,8 +99,19 @@ def launch_norm_backward(
         *(dy, x, gate, weight, dx, gate_grad, partials),
         *(dy.stride(), x.stride(), (0, 0) if gate is None else gate.stride(), weight.stride(0)),
         (0, 0) if gate_grad is None else gate_grad.stride(),
-        *(rows, channels, eps, group_size, groups, width, norm_before_gate, ROWS_PER_PARTIAL),
+        *(
+            rows,
+            channels,
+            eps,
+            group_size,
+            groups,
+            width,
+            norm_before_gate,
+            len(weight) % channels,
+            zero_centered,
+            ROWS_PER_PARTIAL,
+        ),
         STAGES if width <= WIDEST_STAGED else 1,
         num_warps=warps,
     )
-    return dx, launch_sum_partials(partials, weight.dtype)
+    return dx, launch_sum_partials(partials.view(-1, len(weight)), weight.dtype)

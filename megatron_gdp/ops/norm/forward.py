@@ -7,7 +7,7 @@ from torch import Tensor
 from ..arithmetic import device
 from ..arithmetic.launch import await_inputs, launch
 from ..rows import load_row, store_row
-from .groups import block_channels, block_shape, inverse_rms
+from .groups import block_channels, block_shape, inverse_rms, load_gain
 
 ELEMENTS_PER_WARP = 512
 MANY_ROWS = 2048  # above this, starting programs is the limit, so each takes twice as much
@@ -28,13 +28,15 @@ def norm_forward_kernel(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     NORM_BEFORE_GATE: tl.constexpr,
+    PERIOD: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(channels, GROUPS * GROUP_SIZE)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     channel, inside = block_channels(tl.program_id(0) % blocks, channels, GROUP_SIZE, GROUPS, WIDTH)
     await_inputs()
     values = load_row(x, x_strides, row, channel, inside)
-    gain = tl.load(weight + channel * weight_stride, inside, 0.0).to(tl.float32)
+    gain = load_gain(weight, weight_stride, channel, inside, PERIOD, ZERO_CENTERED)
     if gate is not None:
         opening = device.silu(load_row(gate, gate_strides, row, channel, inside))
         if not NORM_BEFORE_GATE:
@@ -46,7 +48,13 @@ def norm_forward_kernel(
 
 
 def launch_norm_forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor, group_size: int, eps: float, norm_before_gate: bool
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    group_size: int,
+    eps: float,
+    norm_before_gate: bool,
+    zero_centered: bool = False,
 ) -> Tensor:
     rows, channels = x.shape
     y = x.new_empty(rows, channels)
@@ -56,7 +64,7 @@ def launch_norm_forward(
         (rows * triton.cdiv(channels, groups * group_size),),
         *(x, gate, weight, y),
         *(x.stride(), (0, 0) if gate is None else gate.stride(), weight.stride(0)),
-        *(channels, eps, group_size, groups, width, norm_before_gate),
+        *(channels, eps, group_size, groups, width, norm_before_gate, len(weight) % channels, zero_centered),
         num_warps=warps,
         early=True,
     )

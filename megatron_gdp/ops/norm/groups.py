@@ -23,6 +23,24 @@ def block_channels(
 
 
 @triton.jit
+def load_gain(
+    weight: tl.tensor,
+    stride: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    PERIOD: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
+) -> tl.tensor:
+    """PERIOD is the length of a weight that all groups share, and otherwise 0."""
+    if PERIOD:
+        channel %= PERIOD
+    gain = tl.load(weight + channel * stride, inside, 0.0).to(tl.float32)
+    if ZERO_CENTERED:
+        gain += 1.0
+    return gain
+
+
+@triton.jit
 def mean(x: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tensor:
     total = device.row_sum(x)
     # A lone sum becomes a scalar. As a tensor it lends its layout to the row, and every thread holds every channel.

@@ -58,6 +58,21 @@ def test_closed_forms(kernel_device):
     torch.testing.assert_close(y.cpu(), torch.tensor([[0.0, 0.0], [0.6, -1.2], [1.0, -2.0]]))
 
 
+def test_a_zero_centred_weight_gets_its_one_in_fp32(kernel_device):
+    x, weight = inputs("plain", (5, 240), kernel_device)
+    weight, dy = weight / 64, torch.randn_like(x)  # 1 + weight would lose most of its bits in bf16
+    got = with_gradients(lambda _, x, w: rms_norm(x, w, EPS, zero_centered=True), "plain", [x, weight], dy)
+    want = with_gradients(lambda _, x, w: rms_norm(x, 1 + w.float(), EPS), "plain", [x, weight], dy)
+    assert all(difference(*pair) is None for pair in zip(got, want, strict=True))
+
+
+def test_a_weight_that_the_groups_share_acts_like_its_repetition(kernel_device):
+    x, weight, gate = inputs("norm first", (19, 240), kernel_device, torch.float32)
+    tensors, dy = [x, weight[:80], gate], torch.randn_like(x)
+    want = with_gradients(lambda kind, x, w, gate: norm(kind, x, w.repeat(3), gate), "norm first", tensors, dy)
+    torch.testing.assert_close(with_gradients(norm, "norm first", tensors, dy), want)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_do_not_depend_on_their_batch(device, kind):
     x, weight, *gate = (tensor.detach() for tensor in inputs(kind, (4096, 240), device, torch.float32))
