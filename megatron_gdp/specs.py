@@ -3,7 +3,7 @@
 from megatron.core.models.hybrid.hybrid_block import HybridStackSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from .layers import GDPLayer, GDPMixer, GDPStack, MLPLayer, RMSNorm
+from .layers import AttentionLayer, GDPLayer, GDPMixer, GDPStack, MLPLayer, RMSNorm, Rope
 
 
 def get_gdp_mixer_spec(**options: bool | float) -> ModuleSpec:
@@ -11,9 +11,11 @@ def get_gdp_mixer_spec(**options: bool | float) -> ModuleSpec:
     return ModuleSpec(GDPMixer, params=options)
 
 
-def get_gdp_stack_spec(**mixer_options: bool | float) -> ModuleSpec:
+def get_gdp_stack_spec(rope: Rope | None = None, **mixer_options: bool | float) -> ModuleSpec:
+    """Without `rope`, attention takes the RoPE of the HybridModel, if that has one."""
     layers = HybridStackSubmodules(
         mamba_layer=ModuleSpec(GDPLayer, params={"mixer": get_gdp_mixer_spec(**mixer_options)}),
+        attention_layer=ModuleSpec(AttentionLayer, params={"rope": rope}),
         mlp_layer=MLPLayer,
         final_norm=RMSNorm,
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from ..ops.attention import AttentionCache
 from ..ops.batch import Batch
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.mixer import MixerCache
@@ -18,7 +19,16 @@ class PassContext:
     """Passed as `inference_context`. `caches` is keyed by layer number; with none, segments are whole sequences."""
 
     batch: Batch
-    caches: Mapping[int, MixerCache] = field(default_factory=dict)
+    caches: Mapping[int, MixerCache | AttentionCache] = field(default_factory=dict)
+    rotary: Tensor | None = None  # the RoPE of a stock HybridModel, as rotary_steps
+
+    def cache[Cache](self, layer_number: int, kind: type[Cache]) -> Cache | None:
+        if not self.caches:
+            return None
+        found = self.caches.get(layer_number)
+        if not isinstance(found, kind):
+            raise ValueError(f"caches has {type(found).__name__} for layer {layer_number}; expected {kind.__name__}")
+        return found
 
 
 def describe_pass(

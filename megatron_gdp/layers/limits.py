@@ -44,13 +44,31 @@ MLP: Allowed = {
     "activation_func_tanh_clamp_scale_linear": (None,),
     "mlp_chunks_for_training": (1,),
 }
+ATTENTION: Allowed = {
+    **EVERY_LAYER,
+    "add_bias_linear": (False,),
+    "add_qkv_bias": (False,),
+    "attention_dropout": (0.0,),
+    "softmax_type": ("vanilla",),
+    "attn_logit_softcapping": (None,),
+    "apply_query_key_layer_scaling": (False,),
+    "window_size": (None,),
+    "qk_l2_norm": (False,),
+    "qk_clip": (False,),
+    "log_max_attention_logit": (False,),
+    "multi_latent_attention": (False,),
+    "experimental_attention_variant": (None,),
+    "rotary_interleaved": (False,),
+    "no_rope_freq": (None,),
+    "mrope_section": (None,),
+    "yarn_rotary_scaling_factor": (None,),  # set beside position_embedding_type="yarn"; absent otherwise
+}
 STACK: Allowed = {
     **EVERY_LAYER,
     "pipeline_model_parallel_size": (1,),
     "mtp_num_layers": (None, 0),
     "hidden_dropout": (0.0,),
     "normalization": ("RMSNorm",),
-    "layernorm_zero_centered_gamma": (False,),
     "fp32_residual_connection": (False,),
     "apply_residual_connection_post_layernorm": (False,),
     "enable_mhc_connections": (False,),
@@ -62,7 +80,7 @@ GROUP_SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size"
 
 
 def check_config(owner: str, allowed: Allowed, config: TransformerConfig, groups: ProcessGroupCollection) -> None:
-    found = [(name, getattr(config, name)) for name in allowed]
+    found = [(name, getattr(config, name, None)) for name in allowed]
     found += [(name, get_pg_size(getattr(groups, group))) for group, name in GROUP_SIZES.items() if name in allowed]
     refused = {
         name: f"{name}={_show(value)} (use {' or '.join(map(_show, allowed[name]))})"

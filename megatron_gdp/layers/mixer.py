@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..ops.checks import check_tensor
 from ..ops.convolution.layout import TAPS
-from ..ops.mixer import MixerOptions, MixerShape, mixer_core
+from ..ops.mixer import MixerCache, MixerOptions, MixerShape, mixer_core
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
 from .weights import (
@@ -72,6 +72,7 @@ class GDPMixer(ShardedModule):
         convolution: bool = True,
         norm_before_gate: bool = False,
         norm_per_head: bool = False,
+        shared_head_norm: bool = False,
         norm_eps: float = 1e-5,
     ) -> None:
         limits.check_config("The GDP mixer", limits.MIXER, config, pg_collection)
@@ -99,7 +100,11 @@ class GDPMixer(ShardedModule):
         self.conv1d = Weight(parameter([shape.conv_width, 1, TAPS], _initialize_conv, 0), tp) if convolution else None
         self.dt_bias = _decay_parameter(config, _initialize_dt_bias) if decay else None
         self.A_log = _decay_parameter(config, _initialize_a_log) if decay else None
-        self.norm = Weight(new_norm_weight(config, shape.inner_width, 0), tp)
+        if shared_head_norm:
+            norm_weight = mark_keep_in_fp32(new_norm_weight(config, shape.value_dim, None, dtype=torch.float32))
+        else:
+            norm_weight = new_norm_weight(config, shape.inner_width, 0)
+        self.norm, self.shared_head_norm = Weight(norm_weight, tp), shared_head_norm
         self.out_proj = Linear(parameter([d_model, shape.inner_width], config.output_layer_init_method, 1), tp)
 
     def forward(
@@ -122,11 +127,11 @@ class GDPMixer(ShardedModule):
             None if self.conv1d is None else self.conv1d.weight,
             self.A_log,
             self.dt_bias,
-            self.norm.weight,
+            self.norm.weight.repeat(self.shape.heads) if self.shared_head_norm else self.norm.weight,
             self.shape,
             self.options,
             context.batch,
-            context.caches[self.layer_number] if context.caches else None,
+            context.cache(self.layer_number, MixerCache),
         )
         return self.out_proj(from_rows(mixed, hidden_states), residual), None
 

@@ -1,5 +1,6 @@
 """The decoder of a HybridModel. Megatron builds and checkpoints its layers; every pass runs them the same way."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,20 +12,21 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import WrappedTensor
 from torch import Tensor
 
+from ..ops.attention import rotary_steps
 from ..ops.checks import check_tensor
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
 
-LAYER_KINDS = {"M": "GDP", "-": "MLP"}
+LAYER_KINDS = {"M": "GDP", "*": "attention", "-": "MLP"}
 
 
 def check_pattern(symbols: Sequence[str]) -> None:
-    names = {"*": "attention", "E": "MoE", "/": "MTP", "|": "pipeline stages"}
+    names = {"E": "MoE", "/": "MTP", "|": "pipeline stages"}
     for symbol in symbols:
         if symbol not in LAYER_KINDS:
             raise ValueError(
                 f"hybrid_layer_pattern has {symbol!r} ({names.get(symbol, 'another kind of layer')}), which is not "
-                f"supported; use {' and '.join(f'{key!r} ({kind})' for key, kind in LAYER_KINDS.items())}"
+                f"supported; use {', '.join(f'{key!r} ({kind})' for key, kind in LAYER_KINDS.items())}"
             )
 
 
@@ -50,17 +52,22 @@ class GDPStack(HybridStack):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         inference_context: PassContext | None = None,
+        rotary_pos_emb: Tensor | None = None,
         *,
         packed_seq_params: PackedSeqParams | None = None,
         **for_other_layers: object,
     ) -> Tensor:
-        """[s, b, h] -> [s, b, h]. As with Megatron's recurrent layers, masks and rotary embeddings play no part."""
+        """[s, b, h] -> [s, b, h]. Every layer is causal within each sequence, and `attention_mask` plays no part."""
         if isinstance(hidden_states, WrappedTensor):
             hidden_states = hidden_states.unwrap()
         weight, shape = next(self.parameters()), ["sequence", "batch", self.config.hidden_size]
         check_tensor("hidden_states", hidden_states, shape, [weight.dtype], weight.device)
         length, sequences, _ = hidden_states.shape
         context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
+        if rotary_pos_emb is not None and len(rotary_pos_emb) > 1:
+            # Megatron's table holds each angle twice, and those of position 1 are the frequencies.
+            frequencies = rotary_pos_emb[1].flatten().chunk(2)[0]
+            context = dataclasses.replace(context, rotary=rotary_steps(frequencies.double()))
         x = to_rows(hidden_states).unsqueeze(1)
         for layer in self.layers:
             x = layer(x, context)

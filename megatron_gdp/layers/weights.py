@@ -83,8 +83,14 @@ class Linear(Weight):
         return linear(x, self.weight, residual=residual, accumulate_main_grad=has_main_grad(self.weight))
 
 
-def new_norm_weight(config: TransformerConfig, width: int, axis: int | None) -> nn.Parameter:
-    weight = new_parameter(config, [width], nn.init.ones_, axis)
+def new_norm_weight(
+    config: TransformerConfig,
+    width: int,
+    axis: int | None,
+    zero_centered: bool = False,
+    dtype: torch.dtype | None = None,
+) -> nn.Parameter:
+    weight = new_parameter(config, [width], nn.init.zeros_ if zero_centered else nn.init.ones_, axis, dtype)
     vars(weight).update(is_rmsnorm_weight=True)
     return weight
 
@@ -92,8 +98,8 @@ def new_norm_weight(config: TransformerConfig, width: int, axis: int | None) -> 
 class RMSNorm(Weight):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         # Megatron gives a final norm no process group; a weight that every rank holds whole needs none.
-        super().__init__(new_norm_weight(config, hidden_size, None), None)
-        self.eps = eps
+        super().__init__(new_norm_weight(config, hidden_size, None, config.layernorm_zero_centered_gamma), None)
+        self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered)

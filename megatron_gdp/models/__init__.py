@@ -1,7 +1,8 @@
 """Configuration, presets, building, checkpoints and tokenizers."""
 
-from .checkpoint import load_checkpoint, save_checkpoint
+from .checkpoint import convert_checkpoint, load_checkpoint, save_checkpoint
 from .config import PRESETS, ModelConfig, preset
+from .huggingface import save_huggingface
 from .model import GDPModel, build_model
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, TextStream, Tokenizer
 
@@ -14,7 +15,9 @@ __all__ = [
     "TextStream",
     "Tokenizer",
     "build_model",
+    "convert_checkpoint",
     "load_checkpoint",
     "preset",
     "save_checkpoint",
+    "save_huggingface",
 ]

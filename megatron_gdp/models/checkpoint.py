@@ -1,20 +1,20 @@
 """Checkpoint folders: the weights, and beside them what is needed to build the model and its tokenizer."""
 
 import dataclasses
-import json
 import os
 import re
-import shutil
-import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from .config import ModelConfig
-from .groups import distributed
-from .model import GDPModel, build_model, check_model
-from .tokenizer import TOKENIZER_FILE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from .files import check_unused, json_text, read_object, staged
+from .hub import Source
+from .huggingface.folder import CONFIG_FILE, load_huggingface, save_huggingface
+from .model import GDPModel, Origin, build_model, check_model
+from .tokenizer import Tokenizer, describe_tokenizer, restore_tokenizer
 from .weight_files import read_weights, write_weights
 
 FORMAT_VERSION = 1
@@ -26,101 +26,88 @@ def step_folder(run: Path, step: int) -> Path:
     return run / f"iter_{step:07d}"
 
 
-def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} already exists and is not an empty folder; remove it or choose another")
+def latest_step(run: Path) -> Path | None:
+    steps = {int(match[1]): path for path in run.glob("iter_*") if (match := re.fullmatch(r"iter_(\d+)", path.name))}
+    return steps[max(steps)] if steps else None
 
 
 def save_checkpoint(
-    model: GDPModel, tokenizer: Tokenizer | None, folder: str | os.PathLike[str], training: dict[str, Any] | None = None
+    model: GDPModel,
+    tokenizer: Tokenizer | None,
+    folder: str | os.PathLike[str],
+    training: dict[str, Any] | None = None,
+    add_files: Callable[[Path], None] | None = None,
 ) -> None:
-    """Write `folder` whole or not at all. Under torch.distributed every rank calls this. `training` is kept as JSON."""
+    """Write `folder` whole or not at all. Under torch.distributed every rank calls this.
+
+    `training` is kept as JSON. `add_files` is called on every rank with the unfinished folder.
+    """
     check_model(model)
-    if tokenizer is None:
-        kind, files = None, {}
-    elif isinstance(tokenizer, HuggingFaceTokenizer):
-        kind, files = {"type": "huggingface", "eos_token": tokenizer.eos_token}, {TOKENIZER_FILE: tokenizer.definition}
-    elif isinstance(tokenizer, ByteTokenizer):
-        kind, files = {"type": "bytes"}, {}
-    else:
-        raise ValueError(
-            f"tokenizer is a {type(tokenizer).__name__}; expected ByteTokenizer, HuggingFaceTokenizer or None"
-        )
+    kind, files = describe_tokenizer(tokenizer)
     description = {
         "format_version": FORMAT_VERSION,
         "model": dataclasses.asdict(model.model_config),
         "tokenizer": kind,
+        "origin": model.origin and model.origin._asdict(),
         "training": training,
     }
-    files[DESCRIPTION_FILE] = json.dumps(description, indent=2) + "\n"
-    target = Path(folder).resolve()  # a rename cannot replace a link, or the name '.'
-    check_unused(target)
-    with distributed():
-        names = [f".{target.name}.{uuid.uuid4().hex[:8]}.partial"]
-        dist.broadcast_object_list(names)
-        staging, leader = target.parent / names[0], dist.get_rank() == 0
-        try:
-            staging.mkdir(parents=True, exist_ok=True)
-            write_weights(model, staging)
-            if leader:
-                for name, text in files.items():
-                    (staging / name).write_text(text, "utf-8")
-                _publish(staging, target)
-        finally:
-            if leader:
-                shutil.rmtree(staging, ignore_errors=True)
-        dist.barrier()
+    with staged(folder, files | {DESCRIPTION_FILE: json_text(description)}) as staging:
+        if add_files is not None:
+            add_files(staging)
+        write_weights(model, staging)  # ends in a collective, so every rank's files are there by now
 
 
-def _publish(staging: Path, target: Path) -> None:
-    """Flush, then rename: that is atomic, and fails rather than replace a folder that has files in it."""
-    for path in (*staging.iterdir(), staging):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    staging.rename(target)
+def load_checkpoint(
+    source: str | os.PathLike[str], groups: ProcessGroupCollection | None = None
+) -> tuple[GDPModel, Tokenizer | None]:
+    """Open a checkpoint, a training run's latest one, or a Hugging Face folder or name, on the GPU if there is one.
 
-
-def load_checkpoint(folder: str | os.PathLike[str]) -> tuple[GDPModel, Tokenizer | None]:
-    """Open a checkpoint, or the latest one of a training run, on the GPU if there is one."""
-    found = _find(Path(folder))
+    `groups` are as in `build_model`. Every rank reads all the weights by itself.
+    """
+    located = Source(source)
+    found = _find(located.path) if located.path else None
     try:
-        config, tokenizer = _read_description(found)
-        model = build_model(config, initialize=False)
+        if found is None:
+            return load_huggingface(located, groups)
+        config, tokenizer, origin = _read_description(found)
+        model = build_model(config, groups=groups, initialize=False)
+        model.origin = origin
         read_weights(model, found)
     except ValueError as error:
-        raise ValueError(f"cannot load the checkpoint {found}: {error}") from error
+        raise ValueError(f"cannot load the checkpoint {found or source}: {error}") from error
     return model, tokenizer
 
 
-def _find(folder: Path) -> Path:
+def convert_checkpoint(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> str:
+    """Write one of our checkpoints as a Hugging Face folder, or the reverse. Returns the name of the format written."""
+    check_unused(Path(target))
+    path = Source(source).path
+    export = path is not None and _find(path) is not None
+    (save_huggingface if export else save_checkpoint)(*load_checkpoint(source), target)
+    return "Hugging Face" if export else "megatron-gdp"
+
+
+def _find(folder: Path) -> Path | None:
+    """Our checkpoint at `folder`, or None if that is a Hugging Face folder."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; expected a checkpoint or the --out folder of a training run")
-    steps = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(r"iter_(\d+)", path.name))}
-    for candidate in (folder, steps[max(steps)]) if steps else (folder,):
-        if (candidate / DESCRIPTION_FILE).is_file():
+    for candidate in (folder, latest_step(folder)):
+        if candidate and (candidate / DESCRIPTION_FILE).is_file():
             return candidate
+    if (folder / CONFIG_FILE).is_file():
+        return None
     raise ValueError(
-        f"{folder} is not a checkpoint: neither it nor a latest iter_* folder in it has {DESCRIPTION_FILE}"
+        f"{folder} is not a checkpoint: neither it nor a latest iter_* folder in it has {DESCRIPTION_FILE}, "
+        f"and it has no Hugging Face {CONFIG_FILE}"
     )
 
 
-def _read_description(folder: Path) -> tuple[ModelConfig, Tokenizer | None]:
+def _read_description(folder: Path) -> tuple[ModelConfig, Tokenizer | None, Origin | None]:
+    description = read_object(folder / DESCRIPTION_FILE)
     try:
-        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
         if (version := description["format_version"]) != FORMAT_VERSION:
             raise ValueError(f"it has format version {version!r}, and this megatron-gdp reads version {FORMAT_VERSION}")
-        config = ModelConfig(**description["model"])
-        match description["tokenizer"]:
-            case None:
-                return config, None
-            case {"type": "bytes"}:
-                return config, ByteTokenizer()
-            case {"type": "huggingface", "eos_token": eos_token}:
-                return config, HuggingFaceTokenizer.load(folder / TOKENIZER_FILE, eos_token)
-            case other:
-                raise ValueError(f"its tokenizer is {other!r}; expected null, or the type 'bytes' or 'huggingface'")
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        origin = Origin(**description["origin"]) if description.get("origin") else None
+        return ModelConfig(**description["model"]), restore_tokenizer(description["tokenizer"], folder), origin
+    except (KeyError, TypeError) as error:
         raise ValueError(f"{DESCRIPTION_FILE} is malformed ({type(error).__name__}: {error})") from error

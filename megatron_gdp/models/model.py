@@ -1,6 +1,7 @@
 """The language model: a HybridModel whose embedding gradient and output head are reproducible too."""
 
 import reprlib
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -19,8 +20,15 @@ from ..ops.logprobs.reference import IGNORED_TARGET
 from .config import ModelConfig
 from .groups import distributed, lone_groups
 
-# HybridModel asks for one, and uses it only for position embeddings, of which there are none.
+# HybridModel asks for one, and uses it only for learned position embeddings. RoPE comes with the spec.
 MAX_SEQUENCE_LENGTH = 2**31 - 1
+
+
+class Origin(NamedTuple):
+    """What a Hugging Face checkpoint said beyond its ModelConfig, kept so that an export says it again."""
+
+    settings: dict[str, Any]  # the text model's config.json
+    dtypes: dict[str, str]  # of the tensors that it stored in 16 bits and we hold in fp32
 
 
 class GDPModel(HybridModel):
@@ -34,14 +42,20 @@ class GDPModel(HybridModel):
             vocab_size=model_config.padded_vocab_size,
             max_sequence_length=MAX_SEQUENCE_LENGTH,
             hybrid_layer_pattern=model_config.hybrid_layer_pattern,
+            share_embeddings_and_output_weights=model_config.share_embeddings_and_output_weights,
             pg_collection=groups,
         )
+        # Both uses of a tied weight add to main_grad themselves, so DistributedDataParallel has nothing to add.
+        vars(self.output_weight).pop("zero_out_wgrad", None)
         self.model_config = model_config
+        self.origin: Origin | None = None
 
     @property
     def output_weight(self) -> Tensor:
         """[padded vocabulary, hidden]."""
-        return self.output_layer.weight
+        return (
+            self.embedding.word_embeddings if self.share_embeddings_and_output_weights else self.output_layer
+        ).weight
 
     def hidden_states(self, tokens: Tensor, context: PassContext) -> Tensor:
         """[rows] -> [rows, hidden] after the final norm. The ids are trusted, so that nothing waits for the GPU."""

@@ -1,16 +1,22 @@
 """Text to token ids and back: UTF-8 bytes, or a Hugging Face tokenizer.json."""
 
 import codecs
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import tokenizers
 
+from .chat import NO_TEMPLATE, Messages, render_chat
+from .files import parse_object, read_text
+from .hub import Source
+
 REPLACEMENT = "\ufffd"
 TOKENIZER_FILE = "tokenizer.json"
+SETTINGS_FILE, SPECIAL_FILE = "tokenizer_config.json", "special_tokens_map.json"
+TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+COMPANION_FILES = (SETTINGS_FILE, SPECIAL_FILE, TEMPLATE_FILE, GENERATION_FILE)
 MAX_LEAD_IN = 8  # tokens; a character takes at most four
 
 
@@ -29,7 +35,15 @@ class Tokenizer(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
-    def eos_id(self) -> int | None: ...
+    def eos_id(self) -> int | None:
+        """What separates documents."""
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        """Every id that ends a turn."""
+
+    def chat_prompt(self, messages: Messages, **template_variables: Any) -> list[int]:
+        """A conversation in the model's chat template, up to where the assistant's next answer starts."""
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -60,6 +74,10 @@ class ByteTokenizer:
 
     vocab_size = 256
     eos_id = None
+    eos_ids: frozenset[int] = frozenset()
+
+    def chat_prompt(self, messages: Messages, **template_variables: Any) -> list[int]:
+        raise ValueError(NO_TEMPLATE)
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -101,38 +119,90 @@ class _WindowStream:
         return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
 
 
-class HuggingFaceTokenizer:
-    """`definition` is the text of a tokenizer.json. Special tokens decode to nothing."""
+def end_ids(file_name: str, settings: Mapping[str, Any]) -> list[int]:
+    ids = settings.get("eos_token_id")
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if not all(type(token) is int and token >= 0 for token in ids):
+        raise ValueError(f"{file_name} has eos_token_id={settings['eos_token_id']!r}; expected a token id or a list")
+    return ids
 
-    def __init__(self, definition: str, eos_token: str | None = None) -> None:
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Such as bos_token. Older files give each as an object."""
+    extra = settings.get("extra_special_tokens")
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _chat_templates(settings: Mapping[str, Any], file: str | None) -> dict[str, str]:
+    match settings.get("chat_template") if file is None else file:
+        case None:
+            return {}
+        case str(template):
+            return {"default": template}
+        case list(named) if all(isinstance(entry, dict) and {"name", "template"} <= entry.keys() for entry in named):
+            return {entry["name"]: entry["template"] for entry in named}
+    raise ValueError(f"{SETTINGS_FILE} has a chat_template that is neither a string nor a list of named templates")
+
+
+class HuggingFaceTokenizer:
+    """`definition` is the text of a tokenizer.json, and `companions` that of any COMPANION_FILES, by name.
+
+    Special tokens decode to nothing. `eos_ids` end a turn, beside `eos_token` and those of generation_config.json.
+    """
+
+    def __init__(
+        self,
+        definition: str,
+        eos_token: str | None = None,
+        companions: Mapping[str, str] | None = None,
+        eos_ids: Iterable[int] = (),
+    ) -> None:
+        self.definition, self.companions = definition, dict(companions or {})
+        settings, special, generation = (
+            parse_object(name, self.companions.get(name, "{}"))
+            for name in (SETTINGS_FILE, SPECIAL_FILE, GENERATION_FILE)
+        )
         try:
-            # A file's own truncation would silently cut every document short.
-            parsed = tokenizers.Tokenizer.from_str(
-                json.dumps(json.loads(definition) | {"truncation": None, "padding": None})
-            )
-            # From 1.0 on, only a compiled tokenizer encodes.
-            self._tokenizer = parsed if tokenizers.__version__.startswith("0.") else parsed.compile()
+            self._tokenizer = self.backend = tokenizers.Tokenizer.from_str(definition)
+            # Some tokens are added in the settings alone.
+            added = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
+            missing = [token for _, token in added if self._tokenizer.token_to_id(token["content"]) is None]
+            self._tokenizer.add_tokens([tokenizers.AddedToken(**token) for token in missing])
         except Exception as error:  # the library raises bare Exceptions
             raise ValueError(f"not a Hugging Face tokenizer.json ({error})") from error
-        vocabulary: dict[str, int] = self._tokenizer.get_vocab()
-        if eos_token is not None and eos_token not in vocabulary:
-            raise ValueError(f"the end-of-text token {eos_token!r} is not in the vocabulary")
-        self.definition, self.eos_token = definition, eos_token
-        self.vocab_size = max(vocabulary.values(), default=-1) + 1
-        self.eos_id = None if eos_token is None else vocabulary[eos_token]
+        # A file's own truncation would silently cut every document short.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        self.special_tokens = _special_tokens(special) | _special_tokens(settings)
+        self.chat_templates = _chat_templates(settings, self.companions.get(TEMPLATE_FILE))
+        self.eos_token = self.special_tokens.get("eos_token") if eos_token is None else eos_token
+        self.eos_id: int | None = None if self.eos_token is None else self._tokenizer.token_to_id(self.eos_token)
+        if self.eos_token is not None and self.eos_id is None:
+            raise ValueError(f"the end-of-text token {self.eos_token!r} is not in the vocabulary")
+        ends = (self.eos_id, *eos_ids, *end_ids(GENERATION_FILE, generation))
+        self.eos_ids = frozenset(token for token in ends if token is not None)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], eos_token: str | None = None) -> "HuggingFaceTokenizer":
-        """From a tokenizer.json or its folder. `eos_token` defaults to that of a tokenizer_config.json beside it."""
-        file = Path(path, TOKENIZER_FILE) if Path(path).is_dir() else Path(path)
-        settings = file.with_name("tokenizer_config.json")
+    def load(
+        cls, source: str | os.PathLike[str], eos_token: str | None = None, eos_ids: Iterable[int] = ()
+    ) -> "HuggingFaceTokenizer":
+        """From a tokenizer.json, its folder or a hub name. `eos_token` defaults to that of the files beside it."""
         try:
-            if eos_token is None and settings.is_file():
-                named = json.loads(settings.read_bytes()).get("eos_token")
-                eos_token = named["content"] if isinstance(named, dict) else named
-            return cls(file.read_text("utf-8-sig"), eos_token)
-        except (OSError, ValueError) as error:
-            raise ValueError(f"cannot load the tokenizer {file}: {getattr(error, 'strerror', error)}") from error
+            path = Source(source).fetch([TOKENIZER_FILE, *COMPANION_FILES])
+            file = path / TOKENIZER_FILE if path.is_dir() else path
+            beside = [file.with_name(name) for name in COMPANION_FILES]
+            companions = {other.name: read_text(other) for other in beside if other.is_file()}
+            return cls(read_text(file), eos_token, companions, eos_ids)
+        except ValueError as error:
+            raise ValueError(f"cannot load the tokenizer {source}: {error}") from error
+
+    def chat_prompt(self, messages: Messages, **template_variables: Any) -> list[int]:
+        text = render_chat(self.chat_templates, messages, self.special_tokens | template_variables)
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
@@ -142,3 +212,26 @@ class HuggingFaceTokenizer:
 
     def stream(self, after: Sequence[int] = ()) -> TextStream:
         return _WindowStream(self, after)
+
+
+def describe_tokenizer(tokenizer: Tokenizer | None) -> tuple[dict[str, Any] | None, dict[str, str]]:
+    """Its kind, as JSON, and the text of the files to store beside that."""
+    if tokenizer is None:
+        return None, {}
+    if isinstance(tokenizer, ByteTokenizer):
+        return {"type": "bytes"}, {}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        kind = {"type": "huggingface", "eos_token": tokenizer.eos_token, "eos_ids": sorted(tokenizer.eos_ids)}
+        return kind, {TOKENIZER_FILE: tokenizer.definition} | tokenizer.companions
+    raise ValueError(f"tokenizer is a {type(tokenizer).__name__}; expected ByteTokenizer, HuggingFaceTokenizer or None")
+
+
+def restore_tokenizer(kind: object, folder: Path) -> Tokenizer | None:
+    match kind:
+        case None:
+            return None
+        case {"type": "bytes"}:
+            return ByteTokenizer()
+        case {"type": "huggingface", "eos_token": str() | None as eos_token, **rest}:
+            return HuggingFaceTokenizer.load(folder, eos_token, cast(list[int], rest.get("eos_ids", [])))
+    raise ValueError(f"its tokenizer is {kind!r}; expected null, or the type 'bytes' or 'huggingface'")

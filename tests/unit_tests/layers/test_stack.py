@@ -1,9 +1,11 @@
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -33,8 +35,14 @@ def config(**overrides):
     return TINY.transformer_config(use_cpu_initialization=not torch.cuda.is_available(), **overrides)
 
 
-def stock_model(groups, pattern=TINY.hybrid_layer_pattern, **overrides):
-    return HybridModel(config(**overrides), gdp_stack_spec, 256, 1024, pattern, pg_collection=groups)
+def stock_model(groups, pattern=TINY.hybrid_layer_pattern, spec=gdp_stack_spec, positions=None, **overrides):
+    settings = config(**{"num_layers": len(pattern)} | overrides)
+    return HybridModel(settings, spec, 256, 1024, pattern, pg_collection=groups, **positions or {})
+
+
+def states(stock, tokens):
+    found = stock(tokens, None, None, output_processor=lambda hidden_states, **_: hidden_states)
+    return found.transpose(0, 1).flatten(0, 1)
 
 
 def hidden(device, length, sequences=1):
@@ -46,19 +54,53 @@ def packing(offsets, **fields):
 
 
 def test_stock_hybrid_model_has_the_hidden_states_of_ours_and_trains(groups, device):
-    ours, stock = build_model(TINY, seed=1), stock_model(groups)
+    ours, stock = build_model(TINY, seed=1), stock_model(groups, spec=TINY.stack_spec())
     with pytest.raises(ValueError, match="model is a HybridModel.*state_dict into build_model"):
         LLM(stock)
     ours.load_state_dict(stock.state_dict())
     tokens = torch.randint(256, (3, 21), device=device)
-    states = stock(tokens, None, None, output_processor=lambda hidden_states, **_: hidden_states)
     expected = ours.hidden_states(tokens.flatten(), PassContext(Batch.uniform(3, 21, device)))
-    assert torch.equal(states.transpose(0, 1).flatten(0, 1), expected)
+    assert torch.equal(states(stock, tokens), expected)
     with torch.compiler.set_stance("force_eager"):  # for Megatron's own cross-entropy
         losses = stock(tokens, None, None, labels=tokens.roll(-1, 1))
         losses.sum().backward()
     torch.testing.assert_close(losses, ours(tokens, labels=tokens.roll(-1, 1)), rtol=0, atol=0.02)
     assert all(parameter.grad.any() for parameter in stock.parameters())
+
+
+def test_the_rope_of_a_stock_hybrid_model_is_applied(groups, device):
+    positions = {"position_embedding_type": "rope", "rotary_base": 50, "rotary_percent": 0.5}
+    settings = dataclasses.replace(TINY, hybrid_layer_pattern="*-", init_method_std=0.1, **positions)
+    ours, tokens = build_model(settings), torch.randint(256, (2, 40), device=device)
+    expected = ours.hidden_states(tokens.flatten(), PassContext(Batch.uniform(2, 40, device))).float()
+
+    def error(**options):
+        stock = stock_model(groups, "*-", **options)
+        stock.load_state_dict(ours.state_dict())
+        if device.type == "cpu" and hasattr(stock, "rotary_pos_emb"):  # Megatron caches its tables on a GPU only
+            stock.rotary_pos_emb.forward = lambda length, **_: stock.rotary_pos_emb.get_emb(length)
+        return (states(stock, tokens) - expected).norm() / expected.norm()
+
+    # Megatron's frequencies are rounded to fp32.
+    assert error(positions=positions) < 0.002 and error() > 0.2
+    with pytest.raises(ValueError, match="both the model's position_embedding_type and the spec's rope"):
+        error(positions=positions, spec=settings.stack_spec())
+
+
+def test_tied_embeddings_add_both_gradients_to_main_grad(groups, device):
+    untied = build_model(TINY, groups=groups)
+    tied = build_model(dataclasses.replace(TINY, share_embeddings_and_output_weights=True), groups=groups)
+    assert tied.output_weight is tied.embedding.word_embeddings.weight
+    untied.output_weight.data.copy_(untied.embedding.word_embeddings.weight)
+    tied.load_state_dict(untied.state_dict(), strict=False)
+    tokens = torch.randint(256, (2, 20), device=device)
+    for model in (untied, tied):
+        settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        wrapped = DistributedDataParallel(model.config, settings, model)
+        for row in tokens.split(1):
+            wrapped(row, labels=row.roll(-1, 1)).sum().backward()
+    both = untied.output_weight.main_grad + untied.embedding.word_embeddings.weight.main_grad
+    torch.testing.assert_close(tied.output_weight.main_grad, both)
 
 
 def test_columns_of_a_batch_and_packed_sequences_equal_each_alone(groups, device):
@@ -117,8 +159,13 @@ def test_initialisation_is_megatrons_and_decays_stay_fp32(groups):
         ({"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.bfloat16}, "pipeline_model_parallel_size=2"),
         ({"recompute_granularity": "selective", "recompute_modules": ["gdp_qkv"]}, "gdp_qkv"),
         ({"mamba_num_heads": None}, "mamba_num_heads"),
-        ({"pattern": "M-M*"}, "attention"),
-        ({"pattern": "M-M-/M"}, "mtp_num_layers"),
+        ({"pattern": "M-MG"}, "'G'"),
+        ({"pattern": "M-*-", "window_size": (64, 0)}, "window_size"),
+        ({"pattern": "M-*-", "attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"pattern": "M-*-", "add_qkv_bias": True}, "add_qkv_bias"),
+        ({"pattern": "M-*-", "rotary_interleaved": True}, "rotary_interleaved"),
+        ({"pattern": "M-*-", "softmax_type": "learnable"}, "softmax_type"),
+        ({"pattern": "M-M-/M", "num_layers": 4}, "mtp_num_layers"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(groups, overrides, name):

@@ -37,7 +37,14 @@ def test_a_version_1_checkpoint_still_opens_and_knows_its_sentence():
     assert tokenizer.decode(predicted[4:-1]) == "uick brown fox jumps over the lazy dog"
 
 
-@pytest.mark.parametrize("options", [{}, {"decay": False, "convolution": False, "dtype": "float16"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"decay": False, "convolution": False, "dtype": "float16"},
+        {"hybrid_layer_pattern": "*M", "share_embeddings_and_output_weights": True, "shared_head_norm": True},
+    ],
+)
 def test_everything_comes_back(tmp_path, device, options):
     config = dataclasses.replace(TINY, vocab_size=265, gdp_g_clamp_value=3.0, norm_per_head=True, **options)
     model, tokenizer = build_model(config), HuggingFaceTokenizer.load(FIXTURES / "tokenizer.json", "</s>")
@@ -55,11 +62,12 @@ def test_everything_comes_back(tmp_path, device, options):
 
 
 def test_megatron_reads_the_blocks_under_its_own_keys(tmp_path):
-    model = build_model(dataclasses.replace(TINY, hybrid_layer_pattern="M-", gdp_num_householder=2))
+    model = build_model(dataclasses.replace(TINY, hybrid_layer_pattern="M-*", gdp_num_householder=2, qk_layernorm=True))
     save_checkpoint(model, ByteTokenizer(), tmp_path)
     with distributed():
         tensors = dist_checkpointing.load_plain_tensors(str(tmp_path))
     mixer, mlp, conv = "decoder.layers.0.mixer.", "decoder.layers.1.mlp.", ["V0", "V1", "K0", "K1", "Q"]
+    attention = "decoder.layers.2.self_attention."
     blocks = {"in_proj": ["z", *conv, "b0", "b1", "a"], "conv1d": conv}
     for name, parts in blocks.items():
         joined = torch.cat([tensors.pop(f"{mixer}{name}.weight.{part}") for part in parts])
@@ -67,6 +75,8 @@ def test_megatron_reads_the_blocks_under_its_own_keys(tmp_path):
     assert {key for key, value in tensors.items() if torch.is_tensor(value)} == {
         *(mixer + key for key in ("A_log", "dt_bias", "norm.weight", "out_proj.weight", "in_proj.layer_norm_weight")),
         *(mlp + key for key in ("linear_fc1.weight", "linear_fc2.weight", "linear_fc1.layer_norm_weight")),
+        *(f"{attention}{key}.weight" for key in ("linear_qkv", "linear_proj", "q_layernorm", "k_layernorm")),
+        f"{attention}linear_qkv.layer_norm_weight",
         *("embedding.word_embeddings.weight", "decoder.final_norm.weight", "output_layer.weight"),
     }
 
@@ -108,8 +118,10 @@ def test_an_interrupted_save_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
-    with pytest.raises(ValueError, match="is not a folder"):
+    with pytest.raises(ValueError, match="missing does not exist"):
         load_checkpoint(tmp_path / "missing")
+    with pytest.raises(ValueError, match="is not a folder"):
+        load_checkpoint(FIXTURES / "tokenizer.json")
     with pytest.raises(ValueError, match="is not a checkpoint"):
         load_checkpoint(tmp_path)
 
@@ -119,7 +131,7 @@ def test_what_is_no_checkpoint_is_named(tmp_path):
     [
         ({"format_version": 2}, {}, "format version 2"),
         ({"tokenizer": {"type": "tiktoken"}}, {}, "tiktoken"),
-        ({}, {"rotary_base": 10000}, "rotary_base"),
+        ({}, {"window_size": 128}, "window_size"),
         ({}, {"hidden_size": 32}, r"has shape \[256, 16\]; expected \[256, 32\]"),
         ({}, {"hybrid_layer_pattern": "M--"}, "no tensor decoder.layers.2"),
         ({}, {"hybrid_layer_pattern": "M"}, "no place for the tensor decoder.layers.1"),

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_gdp.layers import GDPMixer, PassContext
 from megatron_gdp.models import GDPModel, build_model, preset
 from megatron_gdp.models.groups import distributed, lone_groups
+from megatron_gdp.ops.attention import AttentionCache
 from megatron_gdp.ops.batch import Batch
 from megatron_gdp.ops.mixer import MixerCache
 
@@ -16,6 +17,19 @@ VARIANTS = {
     "default": {},
     "qwen norm, floored decay": {"norm_before_gate": True, "norm_per_head": True, "gdp_g_clamp_value": 0.05},
     "state tracking": {"negative_eigenvalues": True, "decay": False, "convolution": False},
+    "no attention or MLP": {"hybrid_layer_pattern": "MM", "ffn_hidden_size": None, "num_attention_heads": None},
+    "no GDP": {"hybrid_layer_pattern": "*-", "mamba_num_heads": None, "position_embedding_type": "none"},
+    "gated attention, tied": {
+        "hybrid_layer_pattern": "M*",
+        "attention_output_gate": True,
+        "qk_layernorm": True,
+        "rotary_percent": 0.5,
+        "softmax_scale": 0.1,
+        "norm_per_head": True,
+        "shared_head_norm": True,
+        "layernorm_zero_centered_gamma": True,
+        "share_embeddings_and_output_weights": True,
+    },
 }
 
 
@@ -45,22 +59,53 @@ def exact_mixer(x, weights, config):
         outputs.append(torch.einsum("hk,hkv->hv", kq[t, M], state).flatten() / K**0.5)
     o, gate = (y.unflatten(1, (H if config.norm_per_head else G, -1)) for y in (torch.stack(outputs), F.silu(z)))
     normed = rms(o) * gate if config.norm_before_gate else rms(o * gate)
-    return (normed.flatten(1) * weights["norm.weight"]) @ weights["out_proj.weight"].T
+    return (normed * weights["norm.weight"].view(-1, normed.shape[2])).flatten(1) @ weights["out_proj.weight"].T
+
+
+def exact_attention(x, weights, config):
+    G, D, per_group = config.num_query_groups, config.kv_channels, config.num_attention_heads // config.num_query_groups
+    heads = (x @ weights["linear_qkv.weight"].T).unflatten(1, (G, -1, D)).permute(1, 2, 0, 3)
+    q, gate, k, v = heads.split([per_group, per_group * config.attention_output_gate, 1, 1], 1)
+    if config.qk_layernorm:
+        q, k = rms(q) * weights["q_layernorm.weight"], rms(k) * weights["k_layernorm.weight"]
+
+    def turned(y):
+        half = int(D * config.rotary_percent) // 2
+        angles = torch.arange(len(x))[:, None] * config.rotary_base ** (-torch.arange(half).double() / half)
+        pairs = torch.complex(y[..., :half], y[..., half : 2 * half]) * torch.exp(1j * angles)
+        return torch.cat([pairs.real, pairs.imag, y[..., 2 * half :]], -1)
+
+    if config.position_embedding_type == "rope":
+        q, k = turned(q), turned(k)
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=config.softmax_scale, enable_gqa=True)
+    if config.attention_output_gate:
+        out = out * gate.sigmoid()
+    return out.permute(2, 0, 1, 3).flatten(1) @ weights["linear_proj.weight"].T
 
 
 def exact_logprobs(tokens, targets, weights, config):
     def under(prefix):
         return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
-    x = weights["embedding.word_embeddings.weight"][tokens]
+    if config.layernorm_zero_centered_gamma:
+        weights = {name: value + ("norm" in name and "mixer" not in name) for name, value in weights.items()}
+    embedding = weights["embedding.word_embeddings.weight"]
+    x = embedding[tokens]
     for i, kind in enumerate(config.hybrid_layer_pattern):
         layer = under(f"decoder.layers.{i}.")
         if kind == "M":
             x = x + exact_mixer(rms(x) * layer["norm.weight"], under(f"decoder.layers.{i}.mixer."), config)
+        elif kind == "*":
+            attention = under(f"decoder.layers.{i}.self_attention.")
+            x = x + exact_attention(rms(x) * layer["input_layernorm.weight"], attention, config)
         else:
             gate, value = (rms(x) * layer["pre_mlp_layernorm.weight"] @ layer["mlp.linear_fc1.weight"].T).chunk(2, 1)
             x = x + (F.silu(gate) * value) @ layer["mlp.linear_fc2.weight"].T
-    logits = rms(x) * weights["decoder.final_norm.weight"] @ weights["output_layer.weight"][: config.vocab_size].T
+    logits = (
+        rms(x)
+        * weights["decoder.final_norm.weight"]
+        @ weights.get("output_layer.weight", embedding)[: config.vocab_size].T
+    )
     return -F.cross_entropy(logits, targets, reduction="none")
 
 
@@ -71,7 +116,7 @@ def test_logprobs_and_gradients_agree_with_float64(device, variant):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
-                parameter.uniform_(0.5, 1.5)
+                parameter += torch.rand_like(parameter) - 0.5
     weights = {name: value.detach().cpu().double().requires_grad_() for name, value in model.named_parameters()}
     tokens, targets = torch.randint(200, (2, 40))
     targets[7] = -100
@@ -120,10 +165,12 @@ def test_a_cached_prefill_and_steps_have_the_bits_of_the_whole_sequence(device):
     mixers = [module for module in model.modules() if isinstance(module, GDPMixer)]
     caches = {mixer.layer_number: MixerCache.allocate(mixer.shape, 2, 4, torch.bfloat16, device) for mixer in mixers}
     assert list(caches) == [1, 3]
+    caches[5] = AttentionCache.allocate(model.decoder.layers[4].self_attention.shape, 2, torch.bfloat16, device)
+    pages = torch.tensor([[0], [1]], dtype=torch.int32, device=device)
     pieces, at = [], 0
     for piece in tokens.split([21, 1, 4, 4]):
         segments = torch.tensor([[0, len(piece), 1, at, at, len(piece)]], dtype=torch.int32, device=device)
-        pieces.append(model.hidden_states(piece, PassContext(Batch(segments, 4), caches)))
+        pieces.append(model.hidden_states(piece, PassContext(Batch(segments, 4, pages=pages), caches)))
         at += len(piece)
     assert torch.equal(torch.cat(pieces), model.hidden_states(tokens, PassContext(Batch.uniform(1, 30, device))))
 
@@ -144,7 +191,7 @@ def test_800m_is_initialised_on_the_device():
     with distributed(), torch.device("meta"):
         model = GDPModel(preset("800m"), lone_groups())
     assert all(parameter.is_meta for parameter in model.parameters())
-    assert sum(parameter.numel() for parameter in model.parameters()) == 867_555_584
+    assert sum(parameter.numel() for parameter in model.parameters()) == 880_142_592
 
 
 @pytest.mark.parametrize(
@@ -189,13 +236,17 @@ def test_a_batch_that_does_not_cover_the_tokens_is_named(device, offsets):
         ("layernorm_epsilon", None, "layernorm_epsilon is None"),
         ("gdp_g_clamp_value", -1.0, "gdp_g_clamp_value is -1.0"),
         ("dtype", "float32", "dtype is 'float32'"),
-        ("hybrid_layer_pattern", "M*", "attention"),
+        ("hybrid_layer_pattern", "ME", "MoE"),
+        ("kv_channels", None, "attention layers, which need kv_channels"),
+        ("num_query_groups", 3, "groups"),
+        ("position_embedding_type", "yarn", "position_embedding_type is 'yarn'"),
+        ("rotary_percent", 0.1, "rotary_percent is 0.1"),
         ("mamba_num_groups", 3, "groups"),
     ],
 )
 def test_bad_configurations_are_named(field, value, message):
     with pytest.raises(ValueError, match=message):
-        dataclasses.replace(TINY, **{field: value})
+        dataclasses.replace(TINY, **{"hybrid_layer_pattern": "M*-", field: value})
 
 
 def test_an_unknown_preset_lists_the_known():

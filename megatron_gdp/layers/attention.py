@@ -1,0 +1,87 @@
+"""Causal self-attention, with the parameters of Megatron's SelfAttention, and its residual layer."""
+
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from ..ops.attention import AttentionCache, AttentionShape, HeadNorm, attention_core, rotary_steps
+from . import limits
+from .context import PassContext
+from .rotary import Rope
+from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
+
+
+class Attention(ShardedModule):
+    rotary: Tensor | None
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layer_number: int,
+        pg_collection: ProcessGroupCollection,
+        rope: Rope | None = None,
+    ) -> None:
+        limits.check_config("Attention", limits.ATTENTION, config, pg_collection)
+        tp, hidden = pg_collection.tp, config.hidden_size
+        super().__init__(tp)
+        self.config, self.layer_number = config, layer_number
+        self.shape = shape = AttentionShape(
+            config.num_attention_heads, config.num_query_groups, config.kv_channels, config.attention_output_gate
+        )
+        self.linear_qkv = Linear(new_parameter(config, [shape.projection_width, hidden], config.init_method, 0), tp)
+        self.q_layernorm, self.k_layernorm = (
+            RMSNorm(config, shape.head_dim, config.layernorm_epsilon) if config.qk_layernorm else None for _ in "qk"
+        )
+        weight = new_parameter(config, [hidden, shape.inner_width], config.output_layer_init_method, 1)
+        self.linear_proj = Linear(weight, tp)
+        steps = None if rope is None else rotary_steps(rope.frequencies(shape.head_dim)).to(weight.device)
+        self.register_buffer("rotary", steps, persistent=False)
+
+    def forward(self, x: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
+        """The packed rows of `context.batch`, [rows, 1, hidden] -> the output, plus `residual` if given."""
+        if self.rotary is not None and context.rotary is not None:
+            raise ValueError(
+                "both the model's position_embedding_type and the spec's rope set a RoPE; "
+                "use position_embedding_type='none', or a spec without rope"
+            )
+        q, k = self.q_layernorm, self.k_layernorm
+        attended = attention_core(
+            self.linear_qkv(x.squeeze(1)),
+            self.shape,
+            context.batch,
+            context.cache(self.layer_number, AttentionCache),
+            rotary=context.rotary if self.rotary is None else self.rotary,
+            norm=None if q is None or k is None else HeadNorm(q.weight, k.weight, q.eps, q.zero_centered),
+            scale=self.config.softmax_scale,
+        )
+        return self.linear_proj(attended.unsqueeze(1), residual)
+
+
+class AttentionLayer(ShardedModule):
+    """x + attention(norm(x)), with the sum taken inside the output projection."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layer_number: int,
+        pg_collection: ProcessGroupCollection,
+        rope: Rope | None = None,
+        **placement: object,
+    ) -> None:
+        super().__init__(pg_collection.tp)
+        self.config, self.layer_number = config, layer_number
+        self.input_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.self_attention = Attention(config, layer_number, pg_collection, rope)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        return self.self_attention(self.input_layernorm(x), context, x)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> ShardedStateDict:
+        """The norm is stored where Megatron's default, Transformer Engine layers keep it."""
+        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        apply_prefix_mapping(sharded, {f"{prefix}input_layernorm.": f"{prefix}self_attention.linear_qkv.layer_norm_"})
+        return sharded
