@@ -2,10 +2,10 @@
 
 from .context import DynamicInferenceContext
 from .drafters import Drafter, Drafts, History, NgramDrafter
-from .engine import Stats
 from .llm import LLM
 from .request import Completion, Delta
 from .sampling_params import SamplingParams
+from .stats import Stats
 
 __all__ = [
     "LLM",

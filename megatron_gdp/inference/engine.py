@@ -1,90 +1,172 @@
 """The loop that joins scheduler, context and runner. It launches each step before reading the one before."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-import numpy as np
+import torch
 
 from ..models import GDPModel
-from ..ops.sequences import Result
+from . import scoring
 from .context import DynamicInferenceContext
 from .drafters import Drafter
-from .request import Request
+from .results import decode_step
 from .runner import GraphRunner
+from .samples import Request, Sample
+from .schedule import Schedule
 from .scheduler import Scheduler
+from .stats import Stats
 from .transfer import Download
+from .weights import WeightWatch
 
 
-@dataclass
-class Stats:
-    """Counts since the engine was made."""
+class Flight(NamedTuple):
+    """A launched step, and the copies that will bring what it gave."""
 
-    steps: int = 0
-    request_steps: int = 0  # one for each request in each step that gave it a token
-    drafted_tokens: int = 0  # drafts that were verified
-    accepted_tokens: int = 0  # drafts that each saved their request a step
-
-    @property
-    def generated_tokens(self) -> int:
-        return self.request_steps + self.accepted_tokens
-
-    @property
-    def accepted_per_step(self) -> float:
-        return self.accepted_tokens / max(self.request_steps, 1)
+    step: Schedule
+    fingerprint: Download | None
+    results: Download
+    prompt_logprobs: list[Download]
 
 
 class Engine:
     def __init__(
-        self, model: GDPModel, context: DynamicInferenceContext, drafter: Drafter | None, budget: int, graphs: bool
+        self,
+        model: GDPModel,
+        context: DynamicInferenceContext,
+        drafter: Drafter | None,
+        budget: int,
+        graphs: bool,
+        caching: bool,
     ) -> None:
-        self.context = context
-        self.runner = GraphRunner(model, context, drafter, budget, graphs)
-        self.stats = Stats()
-        self._budget = budget
+        self._model, self._context, self._drafter, self._budget, self._graphs = model, context, drafter, budget, graphs
+        self._caching = caching and (context.pools.snapshots > 0 or not context.recurrent)
+        self._runner: GraphRunner | None = self._new_runner()
+        self._stats = Stats()
+        self.weights = WeightWatch(model)
         self._reset()
 
     def _reset(self) -> None:
-        self._under_way: tuple[list[Request], Download] | None = None
-        self._scheduler = Scheduler(self.context.max_requests, self._budget, self.context.max_step)
+        context = self._context
+        self._flights: list[Flight] = []  # one between steps, and two within one
+        self._scheduler = Scheduler(context.pools, self._budget, context.max_step, self._caching, self._stats)
+
+    @property
+    def stats(self) -> Stats:
+        self._scheduler.measure()
+        return copy.copy(self._stats)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.runner.follow_weights()
-        self._scheduler.waiting.extend(requests)
+        self._scheduler.waiting.extend(sample for request in requests for sample in request.samples)
 
     def step(self) -> bool:
-        """Launch a step and deliver the one before it. False if there was neither. An exception drops all requests."""
+        """Launch a step and deliver the one before it. False if there was neither. An exception aborts all requests."""
+        if self._runner is None and not any(self._live()):
+            return False
+        runner = self.reclaim()
+        with self._aborting_on_failure():
+            self._scheduler.retire()
+            if not self._scheduler.seated and self._flights and all(s.closed for s in self._flights[0].step.samples):
+                self._deliver()
+            under_way = bool(self._flights)
+            # With no step to overlap, waiting for the fingerprint costs nothing, and no step is wasted on a stale hit.
+            if not under_way and self._caching and any(sample.request.cacheable for sample in self._live()):
+                self._check_weights(self.weights.read())
+            self._launch(runner, self._scheduler.schedule())
+            if under_way:
+                self._deliver()
+        return under_way or bool(self._flights)
+
+    def release(self) -> None:
+        """Give back all device memory. Unfinished requests will resume from their tokens."""
+        if self._runner is None:
+            return
+        with self._aborting_on_failure():
+            if self._flights:
+                self._deliver()
+            self._scheduler.retire()
+            self._scheduler.stop_all()
+        self._runner = None
+        self._context.release()
+        if self._context.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def reclaim(self) -> GraphRunner:
+        if self._runner is None:
+            try:
+                self._context.allocate()
+                self._runner = self._new_runner()
+            except BaseException:
+                self._context.release()
+                raise
+        return self._runner
+
+    @torch.inference_mode(False)
+    def _new_runner(self) -> GraphRunner:
+        return GraphRunner(self._model, self._context, self._drafter, self._budget, self._graphs)
+
+    @contextmanager
+    def _aborting_on_failure(self) -> Iterator[None]:
         try:
-            previous, self._under_way = self._under_way, self._launch()
-            if previous is not None:
-                self._deliver(*previous)
+            yield
         except BaseException:
             # The device needs no repair: a slot's next admission overrides whatever was left in it.
+            requests = dict.fromkeys(sample.request for sample in self._live())
             self._reset()
+            for request in requests:
+                request.abort()
             raise
-        return previous is not None or self._under_way is not None
 
-    def _launch(self) -> tuple[list[Request], Download] | None:
-        step = self._scheduler.schedule()
+    def _live(self) -> Iterator[Sample]:
+        groups = [*(flight.step.samples for flight in self._flights), self._scheduler.seated, self._scheduler.waiting]
+        return (sample for group in groups for sample in group if not sample.closed)
+
+    def _launch(self, runner: GraphRunner, step: Schedule) -> None:
+        context = self._context
+        context.admit(step.admissions)
+        context.assign_pages(step.new_pages)
+        context.copy_pages(step.page_copies)
+        context.copy_states(step.state_copies)
         if not step.entries:
-            return None
-        for slot, request in step.admitted:
-            self.context.admit(slot, request.prompt, request.max_tokens, request.seed, request.params)
-        self.stats.steps += 1
-        return step.requests, self.runner.launch(step.entries, step.has_prefill)
+            return
+        if step.has_prefill and self.weights.moved():
+            runner.drop_graphs()
+        fingerprint = self.weights.read() if step.uses_cache else None
+        table, hidden = runner.launch(step.entries, step.has_prefill, step.extras)
+        results, prompt_logprobs = Download(table), []
+        for request, position, rows in step.prompt_rows:
+            targets = request.prompt[position + 1 : position + 1 + rows.stop - rows.start]
+            prompt_logprobs.append(Download(scoring.row_logprobs(self._model, hidden[rows], targets, request.params)))
+        context.copy_states([(slot, row) for row, slot in step.snapshots.items()])
+        self._flights.append(Flight(step, fingerprint, results, prompt_logprobs))
+        self._stats.steps += 1
 
-    def _deliver(self, requests: list[Request], download: Download) -> None:
-        results, stats = download.wait().numpy()[: len(requests)], self.stats
-        tokens, logprobs = Result.TOKENS, Result.TOKENS + self.context.max_step
-        for request, emitted, drafted, token_ids, values in zip(
-            requests,
-            results[:, Result.EMITTED].tolist(),
-            results[:, Result.DRAFTED].tolist(),
-            results[:, tokens:logprobs].tolist(),
-            results.view(np.float32)[:, logprobs:].tolist(),
-            strict=True,
-        ):
-            if emitted and not request.closed:
-                request.awaited -= 1
+    def _deliver(self) -> None:
+        (step, fingerprint, results, prompt_logprobs), stats = self._flights[0], self._stats
+        self._check_weights(fingerprint)
+        for (request, position, _), table in zip(step.prompt_rows, prompt_logprobs, strict=True):
+            assert request.logprobs is not None
+            request.logprobs.receive(position, table.wait())
+        picked = decode_step(results.wait(), len(step.samples), self._context.max_step)
+        for sample, picks in zip(step.samples, picked, strict=True):
+            if picks.token_ids and not sample.closed:
                 stats.request_steps += 1
-                stats.drafted_tokens += drafted
-                stats.accepted_tokens += request.receive(token_ids[:emitted], values) - 1
+                stats.drafted_tokens += picks.drafted
+                stats.accepted_tokens += sample.receive(picks) - 1
+        del self._flights[0]
+
+    def _check_weights(self, fingerprint: Download | None) -> None:
+        """Every step that uses the cache is launched on trust, and its fingerprint is read before its results."""
+        if not self.weights.changed(fingerprint):
+            return
+        self._stats.weight_updates += 1
+        self._scheduler.flush_cache()
+        begun = dict.fromkeys(sample.request for sample in self._live() if sample.started or sample.awaited)
+        for request in reversed(begun):
+            if request.cacheable and not any(output.token_ids for output in request.outputs):
+                # It may have had a stale hit. Without the cache this happens only once, however often weights change.
+                request.close()
+                request.cacheable = False
+                request.begin()
+                self._scheduler.waiting.extendleft(reversed(request.samples))

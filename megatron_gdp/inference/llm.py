@@ -1,47 +1,53 @@
 """The front door: check a caller's arguments, then generate, stream or score."""
 
+import itertools
 import os
-import warnings
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..models import ByteTokenizer, GDPModel, Tokenizer, build_model, load_checkpoint, preset
-from ..models.model import check_model
+from ..models import ByteTokenizer, Tokenizer, build_model, preset
+from ..models.chat import Messages
 from ..ops.batch import MAX_STEP
-from . import checks, scoring
+from . import arguments, checks, scoring
 from .context import MAX_CONTEXT, DynamicInferenceContext
-from .drafters import Drafter, NgramDrafter
-from .engine import Engine, Stats
-from .request import Completion, Delta, Request
+from .drafters import Drafter
+from .engine import Engine
+from .request import Completion, Delta
+from .samples import Request
 from .sampling_params import SamplingParams
+from .sizing import size_pools
+from .stats import Stats
 
-Prompts = str | Sequence[str | Sequence[int]]
+Prompt = str | Sequence[int]
+Prompts = str | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
-LEARNED_DRAFTERS = ("mtp", "eagle", "dspark")
 
 
 class LLM:
-    """Generates from a checkpoint folder or a GDPModel. Use it from one thread.
+    """Generates from a checkpoint or a GDPModel, bare or in Megatron's wrappers. Use it from one thread.
 
     No option changes a token or a logprob, except that a request ends when it reaches `max_context`.
 
     tokenizer: by default the checkpoint's, or bytes for a GDPModel with 256 tokens. Without one there is no text.
     drafter: None, "ngram" or a Drafter. It proposes `num_speculative_tokens` drafts for each request in each step.
     draft_topk: 1, a chain. Trees are not implemented.
-    max_requests: how many requests run at once; the others wait. Their state is allocated here.
-    max_tokens_per_step: rows in a step. Prompts are cut to fit, and a decoding request takes 1 + its drafts.
-    max_context: the most tokens that a prompt and its output may hold together.
-    prefix_caching: permission to reuse the work on a shared prefix. Nothing is reused yet, so True only warns.
+    max_requests: how many samples run at once, if their state fits in memory; the others wait.
+    max_tokens_per_step: rows in a step. Prompts are cut to fit, and a decoding sample takes 1 + its drafts.
+    max_context: the most tokens that a prompt and its output may hold together: 8192, or fewer if the model says.
+    prefix_caching: reuse the work on the start of a prompt that an earlier one shared.
     cuda_graphs: pad steps to a few shapes and replay each from a CUDA graph. A CPU runs the padded steps as they are.
+    memory_fraction: the most of the free memory that slots, pages and snapshots take.
+    kv_cache_tokens, state_snapshots: the size of the page pool and of the snapshot pool, in place of their share.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | GDPModel,
+        model: str | os.PathLike[str] | nn.Module,
         *,
         tokenizer: Tokenizer | None = None,
         drafter: str | Drafter | None = None,
@@ -49,30 +55,55 @@ class LLM:
         draft_topk: int = 1,
         max_requests: int = 256,
         max_tokens_per_step: int = 8192,
-        max_context: int = 8192,
-        prefix_caching: bool | None = None,
+        max_context: int | None = None,
+        prefix_caching: bool = True,
         cuda_graphs: bool = True,
+        memory_fraction: float = 0.3,
+        kv_cache_tokens: int | None = None,
+        state_snapshots: int | None = None,
     ) -> None:
-        drafter = _find_drafter(drafter)
+        drafter = arguments.find_drafter(drafter)
         drafts = checks.integer("num_speculative_tokens", num_speculative_tokens, 0, MAX_STEP - 1)
         if drafter is None or drafts == 0:
             drafter, drafts = None, 0
         if checks.integer("draft_topk", draft_topk, 1) != 1:
             raise checks.refusal("draft_topk", draft_topk, "1, since draft trees are not implemented")
         self._budget = checks.integer("max_tokens_per_step", max_tokens_per_step, 1 + drafts, MAX_CONTEXT)
-        slots = min(checks.integer("max_requests", max_requests, 1), self._budget // (1 + drafts))
-        max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
+        max_requests = min(checks.integer("max_requests", max_requests, 1), self._budget // (1 + drafts))
+        if max_context is not None:
+            max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
+        checks.flag("prefix_caching", prefix_caching)
         checks.flag("cuda_graphs", cuda_graphs)
+        memory_fraction = checks.number("memory_fraction", memory_fraction, 0, 1)
+        if kv_cache_tokens is not None:
+            kv_cache_tokens = checks.integer("kv_cache_tokens", kv_cache_tokens, 1, 2**31)
+        if state_snapshots is not None:
+            state_snapshots = checks.integer("state_snapshots", state_snapshots, 0, 2**20)
         if tokenizer is not None and (isinstance(tokenizer, type) or not isinstance(tokenizer, Tokenizer)):
             raise checks.refusal("tokenizer", tokenizer, "a Tokenizer, such as HuggingFaceTokenizer.load(path)")
-        if prefix_caching is not None and checks.flag("prefix_caching", prefix_caching):
-            warnings.warn("prefix_caching=True has no effect yet: every prompt is computed in full", stacklevel=2)
 
-        with torch.inference_mode(False):  # tensors made in that mode could not be updated outside it
-            self.model, own_tokenizer = _open(model)
-            self.context = DynamicInferenceContext(self.model, slots, max_context, 1 + drafts)
-            self._engine = Engine(self.model, self.context, drafter, self._budget, cuda_graphs)
+        with torch.inference_mode(False):  # weights loaded in that mode could not be scored with gradients
+            self.model, own_tokenizer = arguments.open_model(model)
         self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        max_context = arguments.context_length(self.model, max_context)
+        slots, pages, snapshots = size_pools(
+            self.model,
+            max_requests=max_requests,
+            max_context=max_context,
+            max_step=1 + drafts,
+            max_rows=self._budget,
+            caching=prefix_caching,
+            memory_fraction=memory_fraction,
+            kv_cache_tokens=kv_cache_tokens,
+            state_snapshots=state_snapshots,
+        )
+        self.context = DynamicInferenceContext(
+            self.model, slots, max_context, 1 + drafts, pages=pages, snapshots=snapshots
+        )
+        self._engine = Engine(self.model, self.context, drafter, self._budget, cuda_graphs, prefix_caching)
+        self._added: dict[int, Request] = {}
+        self._outbox: deque[Delta] = deque()
+        self._ids = itertools.count()
 
     @classmethod
     def from_preset(cls, name: str, seed: int = 0, **options: Any) -> "LLM":
@@ -83,130 +114,124 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
+        """A copy, as of now."""
         return self._engine.stats
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
-        """One Completion for each prompt, in order. `params` is one SamplingParams, or one for each prompt."""
-        outbox: deque[Delta] = deque()
-        requests = self._requests(prompts, params, outbox)
-        token_ids: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
-        texts: list[list[str]] = [[] for _ in requests]
-        done = {}
-        deltas = self._run(requests, outbox)
-        try:
-            for delta in deltas:
-                i = delta.index
-                token_ids[i] += delta.token_ids
-                logprobs[i] += delta.logprobs
-                texts[i].append(delta.text)
-                if delta.finish_reason is not None:
-                    done[i] = Completion(
-                        requests[i].prompt,
-                        token_ids[i],
-                        logprobs[i],
-                        "".join(texts[i]),
-                        delta.finish_reason,
-                        delta.seed,
-                    )
-        finally:
-            deltas.close()
-        return [done[i] for i in range(len(requests))]
+        """The `n` Completions of the first prompt, then of the second, ... `params` is one, or one for each prompt."""
+        requests = self._requests(prompts, params)
+        with closing(self._run(requests, caller_runs=False)) as deltas:
+            deque(deltas, maxlen=0)
+        return [output.completion() for request in requests for output in request.outputs]
+
+    def chat(
+        self, messages: Messages | Sequence[Messages], params: Params = None, **template_variables: Any
+    ) -> list[Completion]:
+        """`generate` the assistant's next turn of a conversation, or of each of several, in the chat template."""
+        if self.tokenizer is None:
+            raise ValueError("tokenizer is None; chat needs one with a chat template")
+        listed = checks.items("messages", messages, "a list of {'role': ..., 'content': ...}, or a list of such lists")
+        conversations = listed if listed and not isinstance(listed[0], Mapping | str) else [listed]
+        return self.generate([self.tokenizer.chat_prompt(one, **template_variables) for one in conversations], params)
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Delta, None, None]:
         """Like `generate`, but yields each step's tokens as they come. Closing the iterator abandons its requests.
 
         Calls made while a stream is open share its steps.
         """
-        outbox: deque[Delta] = deque()
-        return self._run(self._requests(prompts, params, outbox), outbox)
+        return self._run(self._requests(prompts, params), caller_runs=True)
+
+    def add_request(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
+        """Queue one prompt for `step`, and return the id that its Deltas will have as their `index`."""
+        request_id = next(self._ids)
+        request = self._request(request_id, "prompt", prompt, params, self._outbox)
+        self._added[request_id] = request
+        self._engine.add([request])
+        return request_id
+
+    def step(self) -> list[Delta]:
+        """Launch a step, and return what has arrived for the requests of `add_request`, which may be nothing yet."""
+        self._engine.weights.doubt()
+        if not self._engine.step():
+            self._added.clear()
+        deltas = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        for delta in deltas:
+            if delta.finish_reason and (request := self._added.get(delta.index)) and request.finished:
+                del self._added[delta.index]
+        return deltas
+
+    def abort(self, request_id: int) -> bool:
+        """End a request of `add_request`; the next `step` returns its last Deltas. False if it had ended already."""
+        request = self._added.get(checks.integer("request_id", request_id, 0))
+        if request is None or request.finished:
+            return False
+        request.abort()
+        return True
+
+    def has_unfinished(self) -> bool:
+        """Whether `step` has yet to return the last Delta of some request."""
+        return bool(self._added)
+
+    def release(self) -> None:
+        """Free the pools, the prefix cache and the graphs. Unfinished requests will resume from their tokens."""
+        self._engine.release()
+
+    def reclaim(self) -> None:
+        """Allocate the pools again after `release`. The next step would do so by itself."""
+        self._engine.reclaim()
 
     def score(self, sequences: Prompts, temperature: float | Sequence[float] = 1.0) -> list[Tensor]:
         """For each sequence, the fp32 logprobs of its tokens 1..n-1, from the training forward. Differentiable.
 
         `temperature`, one or one for each sequence, gives tempered logprobs; 0 counts as 1.
         """
-        encoded = self._encode("sequences", sequences)
+        encoded = [
+            arguments.encode(f"sequences[{index}]", sequence, self.tokenizer, self.context.vocab_size)
+            for index, sequence in enumerate(_listed("sequences", sequences))
+        ]
         temperatures = [
             checks.number("temperature", value, 0, checks.MAX_TEMPERATURE)
-            for value in _one_each("temperature", temperature, len(encoded))
+            for value in arguments.one_each("temperature", temperature, len(encoded))
         ]
         return scoring.score(self.model, encoded, temperatures, self._budget)
 
-    def _run(self, requests: list[Request], outbox: deque[Delta]) -> Generator[Delta, None, None]:
-        unfinished = len(requests)
+    def _run(self, requests: list[Request], caller_runs: bool) -> Generator[Delta, None, None]:
+        unfinished, engine = sum(request.params.n for request in requests), self._engine
+        dropped = "this stream's requests were dropped when another call failed; send them again"
         try:
-            self._engine.add(requests)
+            engine.add(requests)
+            engine.weights.doubt()
             while unfinished:
-                if outbox:
-                    delta = outbox.popleft()
-                    unfinished -= delta.finish_reason is not None
-                    yield delta
-                elif not self._engine.step():
-                    raise RuntimeError("this stream's requests were dropped when another call failed; send them again")
+                while not requests[0].outbox:
+                    if not engine.step():
+                        raise RuntimeError(dropped)
+                delta = requests[0].outbox.popleft()
+                if delta.finish_reason == "abort":
+                    raise RuntimeError(dropped)
+                unfinished -= delta.finish_reason is not None
+                yield delta
+                if caller_runs:
+                    engine.weights.doubt()
         finally:
             for request in requests:
-                request.closed = True
+                request.close()
 
-    def _requests(self, prompts: Prompts, params: Params, outbox: deque[Delta]) -> list[Request]:
-        encoded, max_context = self._encode("prompts", prompts), self.context.max_context
-        each = _one_each("params", SamplingParams() if params is None else params, len(encoded))
-        requests = []
-        for index, (prompt, wanted) in enumerate(zip(encoded, each, strict=True)):
-            if len(prompt) >= max_context:
-                raise ValueError(
-                    f"prompts[{index}] has {len(prompt)} tokens; expected at most {max_context - 1}, "
-                    f"so that one more fits in max_context={max_context}"
-                )
-            if not isinstance(wanted, SamplingParams):
-                raise checks.refusal("params", wanted, "a SamplingParams, or one for each prompt")
-            checks.token_ids("stop_token_ids", wanted.stop_token_ids, self.context.vocab_size)
-            if wanted.stop and self.tokenizer is None:
-                raise checks.refusal("stop", wanted.stop, "stop_token_ids, since this LLM has no tokenizer")
-            requests.append(Request(index, prompt, wanted, max_context, self.tokenizer, outbox))
-        return requests
+    def _requests(self, prompts: Prompts, params: Params) -> list[Request]:
+        """They share one outbox."""
+        listed, outbox = _listed("prompts", prompts), deque[Delta]()
+        return [
+            self._request(index, f"prompts[{index}]", prompt, wanted, outbox)
+            for index, (prompt, wanted) in enumerate(
+                zip(listed, arguments.one_each("params", params, len(listed)), strict=True)
+            )
+        ]
 
-    def _encode(self, name: str, prompts: Prompts) -> list[list[int]]:
-        expected = "a list of strings or of lists of token ids"
-        encoded = []
-        for index, prompt in enumerate(
-            [prompts] if isinstance(prompts, str) else checks.items(name, prompts, expected)
-        ):
-            label = f"{name}[{index}]"
-            if isinstance(prompt, str):
-                if self.tokenizer is None:
-                    raise checks.refusal(label, prompt, "token ids, since this LLM has no tokenizer")
-                try:
-                    prompt.encode()
-                except UnicodeEncodeError:
-                    raise checks.refusal(label, prompt, "valid Unicode, without lone surrogates") from None
-                prompt = self.tokenizer.encode(prompt)
-            encoded.append(checks.token_ids(label, prompt, self.context.vocab_size))
-            if not encoded[-1]:
-                raise ValueError(f"{label} is empty; expected at least one token")
-        return encoded
+    def _request(self, index: int, name: str, prompt: object, params: object, outbox: deque[Delta]) -> Request:
+        token_ids = arguments.encode(name, prompt, self.tokenizer, self.context.vocab_size)
+        checked = arguments.check_request(name, len(token_ids), params, self.context, self.tokenizer)
+        return Request(index, token_ids, checked, self.context.max_context, self.tokenizer, outbox)
 
 
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
-    plain = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(plain, str) or not isinstance(plain, Sequence):
-        return [plain] * count
-    if len(plain) != count:
-        raise ValueError(f"{name} has {len(plain)} items; expected a single value, or {count}, one for each sequence")
-    return list(plain)
-
-
-def _find_drafter(drafter: object) -> Drafter | None:
-    if drafter is None or isinstance(drafter, Drafter):
-        return drafter
-    if drafter == "ngram":
-        return NgramDrafter()
-    unbuilt = ", since learned drafters are not implemented" if drafter in LEARNED_DRAFTERS else ""
-    raise checks.refusal("drafter", drafter, f"None, 'ngram' or an instance of Drafter{unbuilt}")
-
-
-def _open(model: object) -> tuple[GDPModel, Tokenizer | None]:
-    if isinstance(model, str | os.PathLike):
-        return load_checkpoint(model)
-    model = check_model(model)
-    return model, ByteTokenizer() if model.model_config.vocab_size == ByteTokenizer.vocab_size else None
+def _listed(name: str, prompts: Prompts) -> list[Any]:
+    expected = "a list of strings or of lists of token ids"
+    return [prompts] if isinstance(prompts, str) else checks.items(name, prompts, expected)

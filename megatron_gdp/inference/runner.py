@@ -9,8 +9,11 @@ from ..models import GDPModel
 from .buckets import Shape, bucket, plan_table
 from .context import DynamicInferenceContext
 from .drafters import Drafter
+from .settings import Extras
 from .step import DeviceStep
-from .transfer import Download, upload
+from .transfer import upload
+
+type Results = tuple[Tensor, Tensor]  # what DeviceStep returns
 
 
 class GraphRunner:
@@ -19,34 +22,30 @@ class GraphRunner:
     def __init__(
         self, model: GDPModel, context: DynamicInferenceContext, drafter: Drafter | None, max_rows: int, graphs: bool
     ) -> None:
-        self._model, self._context, self._max_rows, self._padded = model, context, max_rows, graphs
+        self._context, self._max_rows, self._padded = context, max_rows, graphs
         self._step = DeviceStep(model, context, drafter)
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[Shape, Extras], tuple[torch.cuda.CUDAGraph, Results]] = {}
         # One stream for every capture, since the allocator reuses memory only within a stream.
         self._capture_stream = torch.cuda.Stream(context.device) if graphs and context.device.type == "cuda" else None
-        self._addresses: list[int] = []
         self._planned: tuple[list[tuple[int, int]], Shape] | None = None
 
-    def follow_weights(self) -> None:
-        """Drop the graphs if a parameter has moved, as under DistributedDataParallel. Updates in place need nothing."""
-        addresses = [parameter.data_ptr() for parameter in self._model.parameters()]
-        if addresses != self._addresses:
-            self._graphs = {}
-            self._addresses = addresses
+    def drop_graphs(self) -> None:
+        """They hold the addresses of the weights. Updates in place need nothing."""
+        self._graphs = {}
 
-    def launch(self, entries: list[tuple[int, int]], has_prefill: bool) -> Download:
-        """Queue a step over (slot, rows) entries, and the copy of its results."""
+    def launch(self, entries: list[tuple[int, int]], has_prefill: bool, extras: Extras = Extras.NONE) -> Results:
+        """Queue a step over (slot, rows) entries. The next launch overwrites its results."""
         context = self._context
         shape = Shape(len(entries), sum(rows for _, rows in entries), has_prefill)
         if self._padded:
             shape = bucket(shape, context.max_step, context.max_requests, self._max_rows)
         if self._capture_stream is None:
             self._set_plan(entries, shape)
-            return Download(self._step(shape))
-        graph, results = self._graphs.get(shape) or self._capture(shape)
+            return self._step(shape, extras)
+        graph, results = self._graphs.get((shape, extras)) or self._capture(shape, extras)
         self._set_plan(entries, shape)
         graph.replay()
-        return Download(results)
+        return results
 
     def _set_plan(self, entries: list[tuple[int, int]], shape: Shape) -> None:
         # Lengths live on the device, so the plan stays the same until a request joins or leaves.
@@ -55,13 +54,13 @@ class GraphRunner:
             upload(self._step.plan[: shape.entries], plan_table(entries, shape))
             self._planned = (entries, shape)
 
-    def warm_up(self, shape: Shape) -> None:
+    def warm_up(self, shape: Shape, extras: Extras = Extras.NONE) -> None:
         """Compile and load a shape's kernels. A step of nothing but padding touches no slot."""
         self._set_plan([], shape)
-        self._step(shape)
+        self._step(shape, extras)
 
-    def _capture(self, shape: Shape) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        self.warm_up(shape)
+    def _capture(self, shape: Shape, extras: Extras) -> tuple[torch.cuda.CUDAGraph, Results]:
+        self.warm_up(shape, extras)
         # Graphs can share their memory in any order, because a step's results are copied out before the next starts.
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
@@ -72,9 +71,9 @@ class GraphRunner:
                 torch.cuda.stream(self._capture_stream),
                 torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"),
             ):
-                results = self._step(shape)
+                results = self._step(shape, extras)
         finally:
             if collecting:
                 gc.enable()
-        self._graphs[shape] = graph, results
+        self._graphs[shape, extras] = graph, results
         return graph, results

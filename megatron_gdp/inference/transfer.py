@@ -4,13 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+type Values = Sequence[Any] | NDArray[Any]
 
-def upload(target: Tensor, values: Sequence[Any]) -> None:
-    """Queue a copy into a contiguous tensor. PyTorch keeps the pinned source alive until it has run."""
-    source = torch.tensor(values, dtype=target.dtype, device="cpu")
-    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+def _staged(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """PyTorch keeps a pinned source alive until the copy from it has run."""
+    source = torch.as_tensor(values, dtype=dtype, device="cpu").contiguous()
+    return source.pin_memory() if device.type == "cuda" else source
+
+
+def upload(target: Tensor, values: Values) -> None:
+    """Queue a copy into a contiguous tensor."""
+    target.copy_(_staged(values, target.dtype, target.device), non_blocking=True)
+
+
+def uploaded(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _staged(values, dtype, device).to(device, non_blocking=True)
+
+
+def scatter(target: Tensor, rows: Values, values: Values) -> None:
+    """Queue `target[rows] = values`, for distinct rows."""
+    target.index_copy_(0, uploaded(rows, torch.int64, target.device), uploaded(values, target.dtype, target.device))
 
 
 class Download:

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import random
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from megatron_gdp.inference import Drafter, Drafts
 from megatron_gdp.models import build_model, preset
 
 
-def new_model(seed=0):
+def new_model(**changes):
     # Larger weights than training starts from, so that a wrong state shows in the logits.
-    return build_model(dataclasses.replace(preset("tiny"), init_method_std=0.1), seed)
+    return build_model(dataclasses.replace(preset("tiny"), init_method_std=0.1, **changes))
 
 
 @pytest.fixture(scope="session")
@@ -19,10 +20,21 @@ def model():
     return new_model()
 
 
+@pytest.fixture(scope="session")
+def model_with():
+    """The model with a given pattern of layers."""
+    return functools.cache(lambda pattern: new_model(hybrid_layer_pattern=pattern))
+
+
 @pytest.fixture
 def own_model():
     """A model that the test may change."""
     return new_model()
+
+
+@pytest.fixture(scope="session")
+def prompt():
+    return lambda length, seed=0: random.Random(seed).choices(range(1, 256), k=length)
 
 
 @pytest.fixture(scope="session")
@@ -35,8 +47,8 @@ def make_llm(model):
 
 @pytest.fixture(scope="session")
 def solo(make_llm):
-    """A request's result alone, without drafts or graphs."""
-    llm = make_llm(max_requests=1, cuda_graphs=False)
+    """A request's result alone, without drafts, graphs or a prefix cache."""
+    llm = make_llm(max_requests=1, cuda_graphs=False, prefix_caching=False)
     cached = functools.cache(lambda prompt, params: llm.generate([prompt], params)[0])
     return lambda prompt, params: cached(tuple(prompt), params)
 
@@ -82,7 +94,7 @@ def bigram_model(own_model):
     @torch.no_grad()
     def make(logits):
         for name, parameter in own_model.named_parameters():
-            if name.endswith(("out_proj.weight", "linear_fc2.weight")):
+            if name.endswith(("out_proj.weight", "linear_proj.weight", "linear_fc2.weight")):
                 parameter.zero_()
         own_model.embedding.word_embeddings.weight.copy_(torch.eye(256, 128))
         table = torch.full((256, 128), -30.0)

@@ -1,5 +1,6 @@
 """Stopping, seeds, logprobs, refusals and recovery."""
 
+import dataclasses
 import itertools
 import math
 from pathlib import Path
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_gdp import LLM, SamplingParams
+from megatron_gdp import SamplingParams
 from megatron_gdp.inference import Drafter, Drafts, DynamicInferenceContext, NgramDrafter
-from megatron_gdp.inference.request import Request
+from megatron_gdp.inference.context import Admission
+from megatron_gdp.inference.request import Output
 from megatron_gdp.inference.runner import GraphRunner
 from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer
 
@@ -19,7 +21,7 @@ EOS = 2
 
 
 class TokenizerWithEos(ByteTokenizer):
-    eos_id = EOS
+    eos_ids = frozenset({EOS})
 
 
 @pytest.fixture
@@ -88,6 +90,14 @@ def test_an_unseeded_request_reports_the_seed_that_repeats_it(make_llm, same):
 def test_max_context_ends_a_request(make_llm, solo, same):
     done = make_llm(max_context=8, drafter="ngram").generate(["aaaaaaa", "aaa"], SamplingParams(seed=1))
     same(done, [solo(b"a" * (8 - count), SamplingParams(seed=1, max_tokens=count)) for count in (1, 5)])
+
+
+def test_max_context_follows_the_length_that_the_weights_were_made_for(make_llm, own_model):
+    assert make_llm(own_model, max_context=None).context.max_context == 8192
+    own_model.model_config = dataclasses.replace(own_model.model_config, max_position_embeddings=100)
+    assert make_llm(own_model, max_context=None).context.max_context == 100
+    with pytest.warns(UserWarning, match="max_context is 101.*max_position_embeddings=100"):
+        make_llm(own_model, max_context=101)
 
 
 def test_prompts_may_be_strings_lists_arrays_or_tensors(make_llm, same):
@@ -172,6 +182,10 @@ def test_score_names_what_is_wrong(make_llm):
         ("max_tokens_per_step", 3),
         ("max_context", 1),
         ("cuda_graphs", "no"),
+        ("prefix_caching", None),
+        ("memory_fraction", 30),
+        ("kv_cache_tokens", 0),
+        ("state_snapshots", -1),
         ("tokenizer", "gpt2"),
         ("tokenizer", ByteTokenizer),
         ("model", torch.nn.Identity()),
@@ -183,18 +197,19 @@ def test_a_bad_option_is_named(make_llm, name, value):
 
 
 @pytest.mark.parametrize(
-    ("slot", "prompt", "max_tokens", "message"),
+    ("slot", "prompt", "limit", "position", "message"),
     [
-        (-1, [1], 1, "slot is -1"),
-        (0, [1, 256], 1, r"prompt\[1\] is 256"),
-        (0, [], 1, "length is 0"),
-        (0, [1], 8, "max_tokens is 8"),
+        (-1, [1], 2, 0, "slot is -1"),
+        (0, [1, 256], 3, 0, "token id is 256"),
+        (0, [], 1, 0, "length is 0"),
+        (0, [1], 9, 0, "limit is 9"),
+        (0, [1], 2, 1, "position is 1"),
     ],
 )
-def test_the_context_names_a_bad_admission(model, slot, prompt, max_tokens, message):
+def test_the_context_names_a_bad_admission(model, slot, prompt, limit, position, message):
     context = DynamicInferenceContext(model, max_requests=1, max_context=8)
     with pytest.raises(ValueError, match=message):
-        context.admit(slot, prompt, max_tokens, 0, SamplingParams())
+        context.admit([Admission(slot, np.array(prompt), SamplingParams(), len(prompt), limit, position, 0, 0)])
     assert not context.history.any() and not context.fields.any()
 
 
@@ -204,13 +219,6 @@ def test_an_llm_made_in_inference_mode_works_outside_it(make_llm, solo, same):
         llm = make_llm()
         inside = llm.generate("a", params)
     same(inside + llm.generate("a", params), [solo(b"a", params)] * 2)
-
-
-def test_asking_for_prefix_caching_warns_and_works(same):
-    with pytest.warns(UserWarning, match="prefix_caching"):
-        llm = LLM.from_preset("tiny", seed=1, max_requests=1, prefix_caching=True)
-    params = SamplingParams(max_tokens=2, seed=0)
-    same(llm.generate("a", params), LLM(llm.model, max_requests=1, prefix_caching=False).generate("a", params))
 
 
 def test_a_drafter_with_the_wrong_shape_is_named(make_llm):
@@ -223,7 +231,7 @@ def test_a_drafter_with_the_wrong_shape_is_named(make_llm):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(DynamicInferenceContext, "admit"), (GraphRunner, "launch"), (Request, "receive")]
+    ("owner", "method"), [(DynamicInferenceContext, "admit"), (GraphRunner, "launch"), (Output, "receive")]
 )
 def test_an_interrupt_leaves_the_engine_usable(make_llm, solo, same, owner, method):
     llm, params = make_llm(max_requests=2, drafter="ngram"), SamplingParams(max_tokens=4, seed=0)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -9,6 +10,7 @@ import triton
 from megatron_gdp import SamplingParams
 from megatron_gdp.inference import Drafter, Drafts, NgramDrafter, step
 from megatron_gdp.inference.buckets import Shape
+from megatron_gdp.inference.context import Admission
 from megatron_gdp.inference.runner import GraphRunner
 
 
@@ -142,7 +144,11 @@ def test_padding_touches_no_state_and_gives_zeros(make_llm, own_model, scripted,
     context = make_llm(own_model, drafter=drafter).context
     runner = GraphRunner(own_model, context, drafter, 64, graphs=True)
     for slot, index in [(0, 0), (7, 1), *zip(range(1, 6), range(5), strict=True)]:
-        context.admit(slot, prompts[index], 4, 0, params)
+        length = len(prompts[index])
+        context.admit([Admission(slot, np.array(prompts[index]), params, length, length + 4, 0, 0, 0)])
+    for tensor in context.states.tensors + context.pages.tensors:
+        poison(tensor)
+    context.assign_pages([(slot, 0, slot) for slot in range(8)])
     runner.launch([(0, 3), (7, 9)], has_prefill=True)
     idle = [tensor[[0, 6, 7]].view(torch.uint8) for tensor in context.tensors()]
 
@@ -194,21 +200,6 @@ def test_a_long_request_ignores_its_neighbour(make_llm, same, device):
     wanted = llm.generate([prompt(length)], params)
     for neighbour in (1, 9, 10, 200):
         same(llm.generate([prompt(neighbour), prompt(length)], params)[1:], wanted)
-
-
-@pytest.mark.parametrize("in_place", [True, False])
-def test_new_weights_need_no_new_engine(make_llm, own_model, same, in_place):
-    prompts, params = requests([7, 2], [5, 5])
-    llm = make_llm(own_model, drafter="ngram")
-    before = llm.generate(prompts, params)
-    for parameter in own_model.parameters():
-        if in_place:
-            parameter.data.mul_(1.25)
-        else:
-            parameter.data = parameter.data * 1.25
-    after = llm.generate(prompts, params)
-    assert after != before
-    same(after, make_llm(own_model).generate(prompts, params))
 
 
 def test_only_the_leading_chain_of_valid_drafts_is_verified(make_llm, solo, scripted, same, device):

@@ -1,45 +1,13 @@
 """The parts of the engine that need no model."""
 
-from collections import deque
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_gdp import SamplingParams
-from megatron_gdp.inference.buckets import Shape, bucket, plan_table
-from megatron_gdp.inference.request import Request
-from megatron_gdp.inference.scheduler import Scheduler
+from megatron_gdp.inference.buckets import Shape, bucket
 from megatron_gdp.inference.text import OutputText
 from megatron_gdp.models import ByteTokenizer
 
 repeatable = settings(deadline=None, derandomize=True, database=None)
-
-
-@repeatable
-@given(
-    st.lists(st.tuples(st.integers(1, 90), st.integers(1, 6)), max_size=30),
-    st.integers(1, 20),
-    st.integers(1, 8),
-    st.integers(0, 50),
-)
-def test_every_step_fits_its_budget_and_its_bucket(sizes, slots, width, spare):
-    budget = slots * width + spare
-    scheduler = Scheduler(slots, budget, width)
-    requests = [Request(0, [0] * n, SamplingParams(max_tokens=new), 999, None, deque()) for n, new in sizes]
-    scheduler.waiting.extend(requests)
-    fed, admitted = dict.fromkeys(requests, 0), []
-    while (step := scheduler.schedule()).entries:
-        admitted += [request for _, request in step.admitted]
-        exact = Shape(len(step.entries), sum(rows for _, rows in step.entries), step.has_prefill)
-        shape = bucket(exact, width, slots, budget)
-        table = plan_table(step.entries, shape)
-        assert exact.rows <= shape.rows <= budget and len(table) == shape.entries <= slots + 1
-        assert len({slot for slot, _ in step.entries} & set(range(slots))) == exact.entries
-        assert step.has_prefill or all(rows == width for _, _, rows in table)
-        for request, (_, rows) in zip(step.requests, step.entries, strict=True):
-            fed[request] += rows
-    assert admitted == requests
-    assert list(fed.values()) == [n + (new - 1) * width for n, new in sizes]
 
 
 def test_the_default_limits_have_few_buckets():

@@ -1,0 +1,86 @@
+"""How many slots, pages and snapshots to allocate."""
+
+import warnings
+
+import torch
+
+from ..layers import Attention, Linear
+from ..models import GDPModel
+from ..ops.attention import PAGE_TOKENS
+from ..ops.sequences import Field, Setting
+from .context import Pools, cache_templates
+from .pages import pages_for
+
+CPU_MEMORY = 4 * 2**30  # what counts as free without a GPU
+CACHED_PROMPTS = 64  # the prefix cache has no use for more room than this many of the longest prompts take
+SLOT_SHARE, SNAPSHOT_SHARE = 0.6, 1 / 3  # each the most of what is left, where another pool needs room too
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return CPU_MEMORY
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def _step_bytes(model: GDPModel, slots: int, max_pages: int, max_step: int, max_rows: int) -> int:
+    """A generous estimate of what a step allocates, once for its warm-up and once for the graphs."""
+    widest = max(len(module.weight) for module in model.modules() if isinstance(module, Linear))
+    shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
+    partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)
+    head = len(model.output_weight) * 12
+    return 2 * (max_rows * widest * 12 + (slots + 1) * max_step * (2 * partial_sums + head))
+
+
+def size_pools(
+    model: GDPModel,
+    *,
+    max_requests: int,
+    max_context: int,
+    max_step: int,
+    max_rows: int,
+    caching: bool,
+    memory_fraction: float,
+    kv_cache_tokens: int | None,
+    state_snapshots: int | None,
+) -> Pools:
+    """Share out `memory_fraction` of the free memory, or what one request of `max_context` needs if that is more."""
+    device, max_pages = model.output_weight.device, pages_for(max_context)
+    state, page = (sum(cache.nbytes for cache in kind.values()) for kind in cache_templates(model, max_step))
+    slot = state + 4 * (max_context + max_pages + 2 * len(Field) + len(Setting))
+    slots, free = max_requests, free_memory(device)
+    usable = free
+    if device.type == "cuda":
+        while (step := _step_bytes(model, slots, max_pages, max_step, max_rows)) > free // 2 and slots > 1:
+            slots = (slots + 1) // 2
+        usable -= min(step, free // 2)
+
+    one_request = max_pages * page if kv_cache_tokens is None else 0
+    left = min(max(int(memory_fraction * free), slot + one_request), usable) - one_request
+    slots = max(1, min(slots, int(left * (SLOT_SHARE if page or caching else 1)) // slot))
+    left -= slots * slot
+    if not (caching and state):
+        snapshots = 0
+    elif state_snapshots is None:
+        snapshots = min(max(CACHED_PROMPTS, slots), max(0, int(left * (SNAPSHOT_SHARE if page else 1)) // state))
+        left -= snapshots * state
+    else:
+        snapshots = state_snapshots
+    pages = (slots + CACHED_PROMPTS * caching) * max_pages
+    if page:
+        pages = (
+            max(1, min(pages, (left + one_request) // page)) if kv_cache_tokens is None else pages_for(kv_cache_tokens)
+        )
+
+    if device.type == "cuda":
+        if (total := slots * slot + snapshots * state + pages * page) > free:
+            raise ValueError(
+                f"max_requests={slots}, kv_cache_tokens={pages * PAGE_TOKENS} and state_snapshots={snapshots} need "
+                f"{total / 2**30:.2f} GiB; expected at most the {free / 2**30:.2f} GiB that are free on {device}"
+            )
+        if slots < max_requests:
+            warnings.warn(
+                f"only {slots} of max_requests={max_requests} will run at once: more do not fit in "
+                f"memory_fraction={memory_fraction} of the {free / 2**30:.2f} GiB that are free on {device}",
+                stacklevel=3,
+            )
+    return Pools(slots, pages, snapshots)
