@@ -13,6 +13,7 @@ LAYOUT = [
     ["layers"],
     ["specs", "transformer_engine"],
     ["models"],
+    ["data"],
     ["training", "inference"],
     ["server"],
     ["determinism"],
