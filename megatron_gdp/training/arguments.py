@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
+from ..data.options import TextOptions, require
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -28,32 +30,34 @@ class Schedule(Recipe):
 
 
 RECIPES = {"tiny": Recipe(128, 8, 5e-3), "800m": Recipe(4096, 4, 6e-4)}
+FINE_TUNING = Recipe(1024, 4, 5e-5)
 MAY_BE_ZERO = {"seed", "min_lr", "lr_warmup_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Train a gated delta product language model. Flags left at None take the preset's value."""
+class _Run:
+    """A class of its own, so that --help lists these before the text options."""
 
     data: Annotated[Path, arg(aliases=["--data-path"])]
-    """A text file, or a Megatron dataset: its .bin, its .idx or their common prefix."""
+    """A folder from prepare-data, a Megatron dataset's .bin or .idx, or text: a file or a folder of files."""
     out: Annotated[Path, arg(aliases=["--save"])]
-    """A new or empty folder for checkpoints, curves and summary.json."""
+    """A folder for checkpoints, curves and summary.json. It must be new or empty, unless --load names it too."""
     steps: Annotated[int, arg(aliases=["--train-iters"])]
-    """Optimizer steps."""
-    preset: Literal["tiny", "800m"] = "tiny"
-    """The model, and with it the default sequence length, batch size and learning rate."""
+    """Optimizer steps of the whole run."""
+    preset: Literal["tiny", "800m"] | None = None
+    """The model, and with it the default sequence length, batch size and learning rate. Default: tiny."""
+    pretrained_checkpoint: str | None = None
+    """Start from these weights and their tokenizer: a checkpoint, a Hugging Face folder or a hub name."""
+    load: Path | None = None
+    """Resume this run or checkpoint exactly. If it is --out and has no checkpoint yet, the run starts."""
     seed: int = 1234
     """Fixes the initial weights and the order of the data."""
 
-    tokenizer_model: Path | None = None
-    """A Hugging Face tokenizer.json, or its folder. Without one, a token is a byte."""
-    eos_token: str | None = None
-    """The token that ends each document of a text file. Default: that of a tokenizer_config.json beside the model."""
-    encoding: str = "utf-8"
-    """The encoding of a text file."""
-    document_separator: str = "<|endoftext|>"
-    """What separates the documents of a text file."""
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(TextOptions, _Run):
+    """Train a gated delta product language model. Flags left at None take the preset's value."""
+
     split: str = "95,5"
     """Shares of the tokens for training and validation, in file order. A third share is left unused."""
     seq_length: int | None = None
@@ -76,6 +80,8 @@ class Arguments:
     adam_beta2: float = 0.95
     clip_grad: float = 1.0
     """The largest gradient norm; 0 turns clipping off."""
+    use_distributed_optimizer: bool = False
+    """Give each rank a share of the optimizer's state, and not a copy."""
 
     log_interval: int = 10
     """Steps between reports of the training loss."""
@@ -85,9 +91,11 @@ class Arguments:
     """Global batches in a validation, at most."""
     save_interval: int | None = None
     """Steps between checkpoints. The last step is always saved."""
+    exit_interval: int | None = None
+    """Save and exit at the next step that is a multiple of this."""
 
     hybrid_layer_pattern: str | None = None
-    """The layers: M is GDP and - is an MLP."""
+    """The layers: M is GDP, * is attention and - is an MLP."""
     vocab_size: int | None = None
     """Default: that of --tokenizer-model, or else the preset's."""
     hidden_size: int | None = None
@@ -103,6 +111,18 @@ class Arguments:
     """A floor on each token's log decay, as a positive number."""
     negative_eigenvalues: bool | None = None
     """Let beta reach 2, as state tracking needs."""
+    num_attention_heads: int | None = None
+    num_query_groups: int | None = None
+    kv_channels: int | None = None
+    """The width of an attention head."""
+    qk_layernorm: bool | None = None
+    attention_output_gate: bool | None = None
+    position_embedding_type: Literal["none", "rope"] | None = None
+    rotary_base: float | None = None
+    rotary_percent: float | None = None
+    max_position_embeddings: int | None = None
+    """The longest sequence that the model is meant for."""
+    share_embeddings_and_output_weights: bool | None = None
 
     tensor_model_parallel_size: int = 1
     """Only 1 is supported."""
@@ -114,40 +134,39 @@ class Arguments:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name.endswith("_parallel_size"):
-                _require(name, value, value == 1, "1, since only data parallelism is supported")
+                require(name, value, value == 1, "1, since only data parallelism is supported")
             elif type(value) in (int, float) and name in MAY_BE_ZERO:
-                _require(name, value, 0 <= value < math.inf, "0 or a positive number")
+                require(name, value, 0 <= value < math.inf, "0 or a positive number")
             elif type(value) in (int, float):
-                _require(name, value, 0 < value < math.inf, "a positive number")
-        _require("seed", self.seed, self.seed < 2**32, "less than 2**32")
-        _require("adam_beta1", self.adam_beta1, self.adam_beta1 < 1, "less than 1")
-        _require("adam_beta2", self.adam_beta2, self.adam_beta2 < 1, "less than 1")
-        _require("document_separator", self.document_separator, self.document_separator != "", "some text")
-        if self.tokenizer_model is None:
-            _require("eos_token", self.eos_token, self.eos_token is None, "--tokenizer-model with it")
+                require(name, value, 0 < value < math.inf, "a positive number")
+        require("seed", self.seed, self.seed < 2**32, "less than 2**32")
+        require("adam_beta1", self.adam_beta1, self.adam_beta1 < 1, "less than 1")
+        require("adam_beta2", self.adam_beta2, self.adam_beta2 < 1, "less than 1")
+        if self.pretrained_checkpoint is not None:
+            require("preset", self.preset, self.preset is None, "none, since --pretrained-checkpoint gives the model")
+        self.check_text_options()
+
+    @property
+    def preset_name(self) -> str | None:
+        return (self.preset or "tiny") if self.pretrained_checkpoint is None else None
 
     def shares(self) -> list[float]:
         """The fractions of the tokens that go to training and to validation."""
         wanted = "two or three shares such as 95,5, the first above 0"
-        _require("split", self.split, re.fullmatch(r"\d+(\.\d+)?(, ?\d+(\.\d+)?){1,2}", self.split) is not None, wanted)
+        require("split", self.split, re.fullmatch(r"\d+(\.\d+)?(, ?\d+(\.\d+)?){1,2}", self.split) is not None, wanted)
         weights = [float(weight) for weight in self.split.split(",")]
-        _require("split", self.split, weights[0] > 0, wanted)
+        require("split", self.split, weights[0] > 0, wanted)
         return [weight / sum(weights) for weight in weights[:2]]
 
     def schedule(self, ranks: int) -> Schedule:
-        recipe = RECIPES[self.preset]
+        recipe = FINE_TUNING if self.preset_name is None else RECIPES[self.preset_name]
         length, rows = self.seq_length or recipe.seq_length, self.micro_batch_size or recipe.micro_batch_size
         lr, step_rows = self.lr or recipe.lr, self.global_batch_size or rows * ranks
         min_lr = lr / 10 if self.min_lr is None else self.min_lr
         warmup = self.steps // 20 if self.lr_warmup_iters is None else self.lr_warmup_iters
         multiple = f"a multiple of {rows * ranks}, which is --micro-batch-size times the number of ranks"
-        _require("global_batch_size", step_rows, step_rows % (rows * ranks) == 0, multiple)
-        _require("seq_length", length, length >= 2, "at least 2")
-        _require("min_lr", min_lr, min_lr <= lr, f"at most --lr, {lr}")
-        _require("lr_warmup_iters", warmup, warmup < self.steps, f"less than --steps, {self.steps}")
+        require("global_batch_size", step_rows, step_rows % (rows * ranks) == 0, multiple)
+        require("seq_length", length, length >= 2, "at least 2")
+        require("min_lr", min_lr, min_lr <= lr, f"at most --lr, {lr}")
+        require("lr_warmup_iters", warmup, warmup < self.steps, f"less than --steps, {self.steps}")
         return Schedule(length, rows, lr, step_rows, min_lr, warmup)
-
-
-def _require(name: str, value: object, valid: bool, wanted: str) -> None:
-    if not valid:
-        raise ValueError(f"--{name.replace('_', '-')} is {value!r}; expected {wanted}")

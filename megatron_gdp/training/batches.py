@@ -49,10 +49,10 @@ def build_rows(corpus: Corpus, seq_length: int, seed: int, count: int | None) ->
         return GPTDataset(corpus, None, documents, count, Split.valid if count is None else Split.train, config)
 
 
-def micro_batches(rows: GPTDataset, size: int, rank: int, ranks: int) -> Iterator[MicroBatch]:
-    """This rank's share of the rows in order, and after the last of them rows without targets."""
+def micro_batches(rows: GPTDataset, size: int, rank: int, ranks: int, start: int = 0) -> Iterator[MicroBatch]:
+    """This rank's share of the rows from `start` on, and after the last of them rows without targets."""
     length = rows.config.sequence_length
-    for first in itertools.count(rank * size, ranks * size):
+    for first in itertools.count(start + rank * size, ranks * size):
         samples = [rows[row if row < len(rows) else None] for row in range(first, first + size)]
         offsets = torch.cat([sample["cu_seqlens"] + i * length for i, sample in enumerate(samples)]).unique()
         tokens, labels, mask = (

@@ -31,10 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(argv)
         from .run import train  # importing Megatron takes seconds
 
-        train(arguments)
+        return train(arguments)
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

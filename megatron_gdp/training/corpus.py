@@ -1,6 +1,6 @@
-"""Token ids from a text file or a Megatron .bin/.idx dataset, with the boundaries of their documents."""
+"""Token ids from files of text or a Megatron .bin/.idx dataset, with the boundaries of their documents."""
 
-import codecs
+import hashlib
 import struct
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +9,14 @@ from pathlib import Path
 import numpy as np
 from megatron.core.datasets.indexed_dataset import _IndexReader
 
+from ..data.dataset import indexed_prefix
+from ..data.documents import read_documents
+from ..data.encoder import encode_documents, token_type
+from ..data.files import find_files
+from ..data.options import TextOptions
 from ..models import Tokenizer
 
 SCAN_BLOCK = 1 << 24
-INDEXED_SUFFIXES = (".bin", ".idx")
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,9 @@ class Corpus:
         """The tokens from `start` to `stop`. A document that crosses either end is cut there."""
         return Corpus(self.tokens[start:stop], np.unique(self.offsets.clip(start, stop) - start))
 
-    def count_tokens(self, vocab_size: int) -> np.ndarray:
-        """How often each id occurs. This is the one pass over the whole corpus, so it also checks the ids."""
-        counts = np.zeros(vocab_size, np.int64)
+    def survey(self, vocab_size: int) -> tuple[np.ndarray, str]:
+        """How often each id occurs, and a digest of ids and boundaries. This one pass over them also checks the ids."""
+        counts, digest = np.zeros(vocab_size, np.int64), hashlib.sha256(self.offsets.astype(np.int64))
         for start in range(0, len(self.tokens), SCAN_BLOCK):
             block = self.tokens[start : start + SCAN_BLOCK]
             if block.min() < 0 or block.max() >= vocab_size:
@@ -50,7 +54,8 @@ class Corpus:
                     f"{vocab_size - 1}; pass the --tokenizer-model that made the data, or a larger --vocab-size"
                 )
             counts += np.bincount(block.astype(np.int64), minlength=vocab_size)
-        return counts
+            digest.update(block.astype(np.int32))
+        return counts, digest.hexdigest()
 
 
 def unigram_entropy(counts: np.ndarray) -> float:
@@ -59,40 +64,15 @@ def unigram_entropy(counts: np.ndarray) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
-def is_indexed(path: Path) -> bool:
-    """Whether `path` names a Megatron dataset, by either file or by their prefix."""
-    return path.suffix in INDEXED_SUFFIXES or (not path.is_file() and Path(f"{path}.idx").is_file())
-
-
-def read_corpus(path: Path, tokenizer: Tokenizer, encoding: str, separator: str) -> Corpus:
-    if is_indexed(path):
-        return _read_indexed(path.with_suffix("") if path.suffix in INDEXED_SUFFIXES else path)
-    if not path.is_file():
-        raise ValueError(f"--data {path} is not a file; expected a text file, or a Megatron dataset's .bin or .idx")
-    documents = [part.strip("\n") for part in _read_text(path, encoding).split(separator)]
-    ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    encoded = [np.zeros(0, np.int32)]
-    for document in filter(str.strip, documents):
-        ids = tokenizer.encode(document + "\n")
-        encoded.append(np.array(ids if ids[-1:] == ends else ids + ends, np.int32))
-    return Corpus(np.concatenate(encoded), np.unique(np.cumsum([len(ids) for ids in encoded])))
-
-
-def _read_text(path: Path, encoding: str) -> str:
-    """Without a byte-order mark, and with every kind of line ending as a newline."""
-    advice = "save it as UTF-8, or name its encoding with --encoding"
-    try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
-    except LookupError:
-        raise ValueError(f"--encoding is {encoding!r}; expected a text encoding such as utf-8 or cp1252") from None
-    except UnicodeDecodeError as error:
-        line = codecs.decode(error.object[: error.start], encoding, "replace").count("\n") + 1
-        byte = error.object[error.start]
-        raise ValueError(f"{path}, line {line}: byte {byte:#04x} is not valid {encoding}; {advice}") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a NUL character, as in UTF-16 or a binary file; {advice}")
-    return text
+def read_corpus(path: Path, tokenizer: Tokenizer | None, options: TextOptions) -> Corpus:
+    if prefix := indexed_prefix(path):
+        return _read_indexed(prefix)
+    files = find_files([path], options.input_format is not None)
+    if tokenizer is None:
+        raise ValueError(f"--data {path} is text, and the checkpoint has no tokenizer; pass --tokenizer-model")
+    blocks = list(encode_documents(read_documents(files, options), tokenizer, options.parse_special_tokens))
+    tokens = np.concatenate([np.zeros(0, token_type(tokenizer)), *(block.tokens for block in blocks)])
+    return Corpus(tokens, np.concatenate([[0], *(block.lengths for block in blocks)]).cumsum())
 
 
 def _read_indexed(prefix: Path) -> Corpus:

@@ -26,6 +26,8 @@ def _type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def cpu_as_cuda() -> Iterator[None]:
+    with torch.device("cpu"):  # torch notes its factories at the first use of a device context, and must not note ours
+        torch.empty(0)
     with (
         mock.patch.multiple(torch.cuda, current_device=lambda: torch.device("cpu"), current_stream=lambda: None),
         mock.patch.multiple(torch, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros)),

@@ -19,25 +19,38 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def choose_gpu() -> None:
+    """Make this rank's GPU the current one, if there are any."""
+    if not torch.cuda.is_available():
+        return
+    if _local_ranks() > torch.cuda.device_count():
+        raise ValueError(
+            f"--nproc-per-node is {_local_ranks()}; expected at most {torch.cuda.device_count()}, the GPUs"
+        )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+
+
 @contextlib.contextmanager
 def join_job() -> Iterator[ProcessGroupCollection]:
     """NCCL on GPUs, or else gloo. The body starts once every rank has come this far."""
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # One algorithm fixes the order of a reduction. A job on one machine needs no port that others can reach.
     defaults = {"NCCL_ALGO": "Ring"}
-    if local_ranks == world_size():
+    if _local_ranks() == world_size():
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, defaults | dict(os.environ)))
         if not torch.cuda.is_available():
             stack.enter_context(cpu_as_cuda())
-        elif local_ranks > torch.cuda.device_count():
-            raise ValueError(
-                f"--nproc-per-node is {local_ranks}; expected at most {torch.cuda.device_count()}, the GPUs"
-            )
         else:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-            # That is the device meant. Binding the group to it instead would connect all of Megatron's idle groups.
+            # The current device is meant. Binding the group to it would connect all of Megatron's idle groups.
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         if world_size() == 1:

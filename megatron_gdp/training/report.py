@@ -15,20 +15,24 @@ SUMMARY_FILE = "summary.json"
 
 
 class Report:
-    """Kept by the first rank. `facts` are known at the start, and head the summary."""
+    """Kept by the first rank. `facts` are known at the start and head the summary; `history` is a resumed run's."""
 
-    def __init__(self, folder: Path, steps: int, tokens_a_step: int, interval: int, facts: dict[str, Any]) -> None:
-        self._folder, self._steps, self._tokens_a_step, self._interval = folder, steps, tokens_a_step, interval
-        self._summary: dict[str, Any] = facts | {"steps": 0, "train": [], "validation": [], "checkpoint": None}
-        self._losses: list[float] = []
-        self._seconds = 0.0
-        # Of two runs started into one folder, the second stops here.
-        (folder / "tensorboard").mkdir(parents=True)
-        self._curves = SummaryWriter(str(folder / "tensorboard"))
+    def __init__(
+        self, folder: Path, steps: int, interval: int, facts: dict[str, Any], history: dict[str, Any] | None = None
+    ) -> None:
+        self._folder, self._steps, self._interval = folder, steps, interval
+        self._tokens_a_step = facts["tokens_per_step"]
+        history = history or {"summary": {"steps": 0, "train": [], "validation": []}, "losses": [], "seconds": 0.0}
+        self._summary: dict[str, Any] = {"checkpoint": None} | facts | history["summary"]
+        self._losses: list[float] = history["losses"]  # of the steps since the last entry
+        self._seconds: float = history["seconds"]
+        done = self._summary["steps"]
+        # TensorBoard hides what an earlier process recorded after its last checkpoint.
+        self._curves = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
         console = Console(highlight=False, markup=False, soft_wrap=True)
         columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
-        self._task = self._bar.add_task("", total=steps)
+        self._task = self._bar.add_task("", total=steps, completed=done)
         self._bar.start()
 
     def say(self, line: str) -> None:
@@ -54,6 +58,12 @@ class Report:
         self._summary["validation"].append({"step": step, "loss": loss})
         self.say(f"step {step}/{self._steps}  validation loss {loss:.4f}")
         self._write_summary()
+
+    def history(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that a resumed run's records read as one."""
+        self._curves.flush()
+        summary = {key: self._summary[key] for key in ("steps", "train", "validation")}
+        return {"summary": summary, "losses": self._losses, "seconds": self._seconds}
 
     def saved(self, checkpoint: Path) -> None:
         self._summary["checkpoint"] = checkpoint.name

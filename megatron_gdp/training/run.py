@@ -1,35 +1,28 @@
 """A whole run: check every input, then train, validate and save."""
 
 import contextlib
-import dataclasses
+import functools
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
+from megatron.core.datasets.gpt_dataset import GPTDataset
 
-from ..models import ByteTokenizer, HuggingFaceTokenizer, ModelConfig, Tokenizer, build_model, preset, save_checkpoint
-from ..models.checkpoint import check_unused, step_folder
+from ..data.options import require
+from ..models import Tokenizer, save_checkpoint
+from ..models.checkpoint import step_folder
 from .arguments import Arguments
 from .batches import build_rows, micro_batches
-from .corpus import Corpus, is_indexed, read_corpus, unigram_entropy
-from .ranks import join_job, world_size
+from .corpus import Corpus, read_corpus, unigram_entropy
+from .ranks import choose_gpu, join_job, world_size
 from .report import Report
+from .resume import Record, Resumption, claim, find_resumption, machine, settings
+from .signals import stop_requests
+from .start import choose_start
+from .state import generators, read_state, write_state
 from .trainer import Trainer
-
-
-def _choose_model(arguments: Arguments) -> tuple[ModelConfig, Tokenizer]:
-    config = preset(arguments.preset)
-    tokenizer: Tokenizer = ByteTokenizer()
-    if arguments.tokenizer_model is not None:
-        tokenizer = HuggingFaceTokenizer.load(arguments.tokenizer_model, arguments.eos_token)
-        config = dataclasses.replace(config, vocab_size=tokenizer.vocab_size)
-    flags = {name: value for name, value in vars(arguments).items() if name in vars(config) and value is not None}
-    config = dataclasses.replace(config, **flags)
-    if config.vocab_size < tokenizer.vocab_size:
-        raise ValueError(
-            f"--vocab-size is {config.vocab_size}; expected at least the tokenizer's {tokenizer.vocab_size}"
-        )
-    return config, tokenizer
 
 
 def _split(corpus: Corpus, arguments: Arguments, seq_length: int) -> tuple[Corpus, Corpus | None]:
@@ -50,51 +43,111 @@ def _split(corpus: Corpus, arguments: Arguments, seq_length: int) -> tuple[Corpu
     return training, validation if validation_share > 0 else None
 
 
-def train(arguments: Arguments) -> None:
+@dataclass(frozen=True)
+class _Loop:
+    arguments: Arguments
+    trainer: Trainer
+    tokenizer: Tokenizer | None
+    data: dict[str, Any]
+    report: Report | None  # on the first rank
+
+    def run(self, training: GPTDataset, validation: GPTDataset | None, done: int) -> int:
+        arguments, trainer, schedule, report = self.arguments, self.trainer, self.trainer.schedule, self.report
+        share = schedule.micro_batch_size, trainer.groups.dp.rank(), trainer.groups.dp.size()
+        batches = micro_batches(training, *share, start=done * schedule.global_batch_size)
+        with stop_requests(trainer.model.module.output_weight.device) as requested:
+            for step in range(done + 1, arguments.steps + 1):
+                began, last = time.perf_counter(), step == arguments.steps
+                result = trainer.step(batches)
+                if report:
+                    report.trained(step, result, time.perf_counter() - began)
+                if validation is not None and (step % arguments.eval_interval == 0 or last):
+                    rows = min(len(validation), arguments.eval_iters * schedule.global_batch_size)
+                    loss = trainer.validate(micro_batches(validation, *share), rows)
+                    if report:
+                        report.validated(step, loss)
+                leaves = last or step % (arguments.exit_interval or arguments.steps) == 0
+                due = leaves or step % (arguments.save_interval or arguments.steps) == 0
+                if due:
+                    self._save(step)
+                # Asked after a save, so that a signal during one costs no further step and save.
+                signal = requested()
+                if signal and not due:
+                    self._save(step)
+                if (signal or leaves) and not last:
+                    if report:
+                        report.say(f"stopped after step {step}; resume with the same flags and --load {arguments.out}")
+                    return 128 + signal if signal else 0
+        return 0
+
+    def _save(self, step: int) -> None:
+        self.trainer.check_weights()
+        schedule, folder = self.trainer.schedule, step_folder(self.arguments.out, step)
+        flags = {name: str(value) if isinstance(value, Path) else value for name, value in vars(self.arguments).items()}
+        about = {"step": step, "consumed_rows": step * schedule.global_batch_size, "arguments": flags | vars(schedule)}
+        add_state = functools.partial(self._add_state, step)
+        save_checkpoint(self.trainer.model.module, self.tokenizer, folder, about, add_files=add_state)
+        if self.report:
+            self.report.saved(folder)
+
+    def _add_state(self, step: int, folder: Path) -> None:
+        # It is six times the size of the weights, and a finished run has no use for it.
+        if step < self.arguments.steps:
+            write_state(self.trainer, folder)
+        if self.report:
+            deciding = settings(self.arguments, self.trainer.schedule)
+            Record(step, deciding, self.data, machine(), self.report.history()).write(folder)
+
+
+def _open_report(arguments: Arguments, facts: dict[str, Any], resumed: Resumption | None) -> Report:
+    if resumed is None:
+        return Report(arguments.out, arguments.steps, arguments.log_interval, facts)
+    record, latest = resumed.record, {"checkpoint": resumed.folder.name} if resumed.in_place else {}
+    report = Report(arguments.out, arguments.steps, arguments.log_interval, facts | latest, record.history)
+    report.say(f"{resumed.folder} has done {record.step} of {arguments.steps} steps")
+    if record.machine != machine() and record.step < arguments.steps:
+        report.say(f"it ran with {record.machine}, and this is {machine()}, so bits may differ from an unbroken run's")
+    return report
+
+
+def train(arguments: Arguments) -> int:
+    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     # Every rank reads and checks the inputs before any waits for another, so a bad one hangs none and writes nothing.
     schedule, steps = arguments.schedule(world_size()), arguments.steps
-    check_unused(arguments.out)
-    config, tokenizer = _choose_model(arguments)
-    corpus = read_corpus(arguments.data, tokenizer, arguments.encoding, arguments.document_separator)
+    choose_gpu()
+    resumed = find_resumption(arguments, schedule)
+    start = choose_start(arguments, resumed.folder if resumed else None)
+    longest = start.config.max_position_embeddings or schedule.seq_length
+    wanted = f"at most the model's {longest}, or a larger --max-position-embeddings"
+    require("seq_length", schedule.seq_length, schedule.seq_length <= longest, wanted)
+    corpus = read_corpus(arguments.data, start.tokenizer, arguments)
     training, validation = _split(corpus, arguments, schedule.seq_length)
-    entropy = unigram_entropy(corpus.count_tokens(config.vocab_size))
-    # A dataset's ids are taken for bytes only by a model that has no others.
-    foreign_ids = is_indexed(arguments.data) and config.vocab_size > tokenizer.vocab_size
-    saved_tokenizer = None if foreign_ids and arguments.tokenizer_model is None else tokenizer
+    counts, digest = corpus.survey(start.config.vocab_size)
+    data = {"tokens": len(corpus.tokens), "documents": len(corpus.sequence_lengths), "digest": digest}
+    if resumed:
+        resumed.check_data(data, arguments.data)
     training_rows = build_rows(training, schedule.seq_length, arguments.seed, steps * schedule.global_batch_size)
     validation_rows = None if validation is None else build_rows(validation, schedule.seq_length, arguments.seed, None)
-    tokens_a_step = schedule.global_batch_size * schedule.seq_length
-    flags = {name: str(value) if isinstance(value, Path) else value for name, value in vars(arguments).items()}
+    tokens_a_step, entropy = schedule.global_batch_size * schedule.seq_length, unigram_entropy(counts)
 
     with join_job() as groups, contextlib.ExitStack() as stack:
-        model = build_model(config, arguments.seed, groups)
+        model = start.build(arguments.seed, groups)
         trainer = Trainer(model, arguments, schedule)
-        share = schedule.micro_batch_size, groups.dp.rank(), groups.dp.size()
-        batches = micro_batches(training_rows, *share)
+        for generator in generators().values():
+            generator.manual_seed(arguments.seed + dist.get_rank())
+        done = resumed.record.step if resumed else 0
+        if resumed and done < steps:
+            read_state(trainer, resumed.folder, done)
         report = None
         if dist.get_rank() == 0:
+            stack.enter_context(claim(arguments.out, resumed))
             parameters = sum(parameter.numel() for parameter in model.parameters())
             facts = {"parameters": parameters, "tokens_per_step": tokens_a_step, "unigram_entropy": entropy}
-            report = Report(arguments.out, steps, tokens_a_step, arguments.log_interval, facts)
+            report = _open_report(arguments, facts, resumed)
             stack.callback(report.close)
             report.say(
                 f"{parameters:,} parameters on {world_size()} x {model.output_weight.device.type}; "
                 f"{steps * tokens_a_step / len(training.tokens):.2f} epochs of {len(training.tokens):,} tokens "
                 f"in {len(training.sequence_lengths):,} document(s), unigram entropy {entropy:.3f}"
             )
-        for step in range(1, steps + 1):
-            start = time.perf_counter()
-            result = trainer.step(batches)
-            if report:
-                report.trained(step, result, time.perf_counter() - start)
-            if validation_rows is not None and (step % arguments.eval_interval == 0 or step == steps):
-                rows = min(len(validation_rows), arguments.eval_iters * schedule.global_batch_size)
-                loss = trainer.validate(micro_batches(validation_rows, *share), rows)
-                if report:
-                    report.validated(step, loss)
-            if step % (arguments.save_interval or steps) == 0 or step == steps:
-                folder = step_folder(arguments.out, step)
-                progress = {"step": step, "consumed_rows": step * schedule.global_batch_size}
-                save_checkpoint(model, saved_tokenizer, folder, progress | {"arguments": flags | vars(schedule)})
-                if report:
-                    report.saved(folder)
+        return _Loop(arguments, trainer, start.tokenizer, data, report).run(training_rows, validation_rows, done)

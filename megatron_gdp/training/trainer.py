@@ -49,7 +49,10 @@ class Trainer:
         config.calculate_per_token_loss = True
         config.finalize_model_grads_func = finalize_model_grads
         ranks = self.groups.dp.size()
-        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, overlap_grad_reduce=ranks > 1)
+        sharded = arguments.use_distributed_optimizer
+        buffers = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=ranks > 1, use_distributed_optimizer=sharded
+        )
         self.model = DistributedDataParallel(config, buffers, model, pg_collection=self.groups)
         config.no_sync_func = self.model.no_sync
         self.rows_a_pass = schedule.micro_batch_size * ranks
@@ -62,6 +65,7 @@ class Trainer:
             clip_grad=arguments.clip_grad,
             bf16=True,
             params_dtype=config.params_dtype,
+            use_distributed_optimizer=sharded,
         )
         self.optimizer = get_megatron_optimizer(
             adam, [self.model], use_gloo_process_groups=False, pg_collection=self.groups
@@ -93,6 +97,12 @@ class Trainer:
     def validate(self, batches: Iterator[MicroBatch], rows: int) -> float:
         return self._check_finite("validation loss", self._run(batches, rows, True))
 
+    @torch.no_grad()
+    def check_weights(self) -> None:
+        """An update may overflow although its loss and gradient were finite."""
+        largest = torch.stack([weight.abs().max().float() for weight in self.model.parameters()]).max()
+        self._check_finite("largest weight", float(largest))
+
     def _run(self, batches: Iterator[MicroBatch], rows: int, forward_only: bool) -> float:
         """The mean loss of at least `rows` rows, the same number on every rank."""
         sums = get_forward_backward_func()(
@@ -111,6 +121,7 @@ class Trainer:
         return loss / max(targets, 1)
 
     def _check_finite(self, name: str, value: float) -> float:
+        """`value` is the same on every rank, so all of them stop."""
         if not math.isfinite(value):
             raise FloatingPointError(
                 f"the {name} is {value} at step {self.scheduler.num_steps}, so the run stopped without saving; "

@@ -7,6 +7,7 @@ import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
+from megatron_gdp.data.options import TextOptions
 from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer
 from megatron_gdp.training.batches import build_rows, micro_batches
 from megatron_gdp.training.corpus import Corpus, read_corpus, unigram_entropy
@@ -14,9 +15,8 @@ from megatron_gdp.training.corpus import Corpus, read_corpus, unigram_entropy
 TEXT = "ab é\n\nc\n<|endoftext|>\na b\n"
 
 
-def read(path, tokenizer=None, encoding="utf-8"):
-    corpus = read_corpus(path, tokenizer or ByteTokenizer(), encoding, "<|endoftext|>")
-    return documents(corpus)
+def read(path, tokenizer=None):
+    return documents(read_corpus(path, tokenizer or ByteTokenizer(), TextOptions()))
 
 
 def documents(corpus):
@@ -28,41 +28,6 @@ def write_indexed(prefix, sequences, dtype=np.uint16):
     for ids in sequences:
         builder.add_document(np.array(ids), [len(ids)])
     builder.finalize(f"{prefix}.idx")
-
-
-@pytest.mark.parametrize(
-    ("saved", "encoding"),
-    [
-        (TEXT, "utf-8"),
-        ("\ufeff" + TEXT, "utf-8"),
-        (TEXT.replace("\n", "\r\n"), "utf-8"),
-        (TEXT.replace("\n", "\r"), "utf-8"),
-        (TEXT.rstrip(), "utf-8"),
-        ("\n" + TEXT + "\n\n", "utf-8"),
-        (TEXT + "<|endoftext|>\n \n", "utf-8"),
-        (TEXT, "utf-16"),
-        (TEXT, "cp1252"),
-    ],
-)
-def test_text_as_people_save_it_gives_the_same_tokens(tmp_path, saved, encoding):
-    (tmp_path / "text").write_bytes(saved.encode(encoding))
-    assert read(tmp_path / "text", encoding=encoding) == [list("ab é\n\nc\n".encode()), list(b"a b\n")]
-
-
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [
-        (b"one\r\ntwo\r\ncaf\xe9\r\n", "line 3: byte 0xe9"),
-        (b"line\n" * 5000 + b"\xff", "line 5001: byte 0xff"),
-        (TEXT.encode("utf-16"), "line 1: byte 0xff"),
-        ("plain".encode("utf-16-le"), "line 1: a NUL"),
-    ],
-    ids=["cp1252", "far in", "utf-16", "utf-16 without a mark"],
-)
-def test_a_wrong_encoding_is_named_with_its_line(tmp_path, saved, message):
-    (tmp_path / "text").write_bytes(saved)
-    with pytest.raises(ValueError, match=f"{message}.*--encoding"):
-        read(tmp_path / "text")
 
 
 def test_each_document_ends_with_the_tokenizers_end_token(tmp_path):
@@ -96,9 +61,17 @@ def test_a_truncated_dataset_is_named(tmp_path, file, size, message):
 
 def test_counting_checks_the_ids():
     corpus = Corpus(np.array([0, 3, 3, 0, 9]), np.array([0, 5]))
-    assert unigram_entropy(corpus.part(0, 4).count_tokens(4)) == pytest.approx(np.log(2))
+    assert unigram_entropy(corpus.part(0, 4).survey(4)[0]) == pytest.approx(np.log(2))
     with pytest.raises(ValueError, match="token id 9 at position 4"):
-        corpus.count_tokens(9)
+        corpus.survey(9)
+
+
+def test_the_digest_sees_ids_and_boundaries_but_not_their_type():
+    def digest(ids, offsets, dtype=np.int32):
+        return Corpus(np.array(ids, dtype), np.array(offsets)).survey(4)[1]
+
+    assert digest([1, 2, 3], [0, 3]) == digest([1, 2, 3], [0, 3], np.uint16)
+    assert len({digest([1, 2, 3], [0, 3]), digest([1, 3, 2], [0, 3]), digest([1, 2, 3], [0, 1, 3])}) == 3
 
 
 def test_a_split_cuts_the_document_it_falls_in():

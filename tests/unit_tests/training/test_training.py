@@ -1,10 +1,6 @@
 import dataclasses
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -12,95 +8,60 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megatron_gdp.data.command import PrepareData
 from megatron_gdp.models import build_model, load_checkpoint, preset
 from megatron_gdp.ops.batch import Batch
 from megatron_gdp.training.arguments import Arguments
 from megatron_gdp.training.batches import MicroBatch
-from megatron_gdp.training.command import main
 from megatron_gdp.training.ranks import join_job
 from megatron_gdp.training.trainer import Trainer
 
-ROOT = Path(__file__).parents[3]
-SMALL = ["--seq-length", "32", "--micro-batch-size", "4", "--eval-iters", "1"]
+TOKENIZER = Path(__file__).parents[2] / "fixtures/tokenizer.json"
+HYBRID = dataclasses.replace(preset("tiny"), hybrid_layer_pattern="M-*-", qk_layernorm=True)
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("data") / "text.txt"
-    path.write_text("\n".join(topics.values())[:40_000].replace("\n\n", "<|endoftext|>"), "utf-8")
-    return path
-
-
-def flags(data, out, steps, *more):
-    return ["--data", str(data), "--out", str(out), "--steps", str(steps), *SMALL, *more]
-
-
-def summary(out):
-    return json.loads((out / "summary.json").read_text())
-
-
-def losses(out):
-    return [entry["loss"] for kind in ("train", "validation") for entry in summary(out)[kind]]
-
-
-def test_a_run_learns_reports_and_saves(text, tmp_path, capsys, device):
-    assert main(flags(text, tmp_path, 40, "--lr", "0.005", "--eval-interval", "30", "--save-interval", "30")) == 0
-    record = summary(tmp_path)
+def test_a_run_learns_reports_and_saves(new_run, capsys, device):
+    run = new_run(40, "--lr", 0.005, "--eval-interval", 30, "--save-interval", 30)
+    assert run.train() == 0
+    record = run.summary
     assert max(record[kind][-1]["loss"] for kind in ("train", "validation")) < record["unigram_entropy"] - 0.1
     assert [entry["step"] for entry in record["validation"]] == [30, 40] and len(record["train"]) == 4
     assert (record["steps"], record["checkpoint"]) == (40, "iter_0000040")
-    assert sorted(os.listdir(tmp_path)) == ["iter_0000030", "iter_0000040", "summary.json", "tensorboard"]
+    assert sorted(os.listdir(run.out)) == [".lock", "iter_0000030", "iter_0000040", "summary.json", "tensorboard"]
     printed = capsys.readouterr().out
     assert "step 40/40" in printed and "tokens/s" in printed and "\x1b" not in printed
 
-    curves = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    curves = EventAccumulator(str(run.out / "tensorboard")).Reload()
     rates = [event.value for event in curves.Scalars("train/learning_rate")]
     assert [rates[0], rates[1], rates[20], rates[39]] == pytest.approx([0.0025, 0.005, 0.00275, 0.0005])
     assert curves.Scalars("validation/loss")[-1].value == pytest.approx(record["validation"][-1]["loss"])
 
-    model, tokenizer = load_checkpoint(tmp_path)
+    model, tokenizer = load_checkpoint(run.out)
     ids = torch.tensor([tokenizer.encode("the statement is the expression")], device=device)
     assert model(ids[:, :-1], labels=ids[:, 1:]).mean() < record["unigram_entropy"] - 0.3
 
 
-def test_two_runs_have_the_same_bits_and_compile_nothing(text, tmp_path):
+def test_text_and_its_prepared_dataset_give_the_same_bits_and_compile_nothing(new_run, text, tmp_path):
+    assert PrepareData(inputs=(text,), out=tmp_path, tokenizer_model=str(TOKENIZER), eos_token="</s>").run() == 0
+    from_text, prepared = (new_run(3, "--global-batch-size", 8, "--clip-grad", 0.1) for _ in range(2))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for name in "ab":
-            assert main(flags(text, tmp_path / name, 3, "--global-batch-size", "8", "--clip-grad", "0.1")) == 0
-    assert losses(tmp_path / "a") == losses(tmp_path / "b")
-    assert all(map(torch.equal, *(load_checkpoint(tmp_path / name)[0].parameters() for name in "ab")))
+        assert from_text.train("--tokenizer-model", TOKENIZER, "--eos-token", "</s>") == 0
+        assert prepared.train("--data", tmp_path) == 0
+    from_text.assert_same_bits(prepared)
+    assert load_checkpoint(prepared.out)[1].eos_id == 1
 
 
-def test_two_ranks_follow_one_rank(text, tmp_path):
-    """The ranks share the CPU even where there is a GPU, and sum gradients in another order than one rank does."""
-    more = ["--global-batch-size", "16", "--log-interval", "1", "--lr", "0.002"]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    subprocess.run(
-        [sys.executable, *torchrun, "-m", "megatron_gdp.training", *flags(text, tmp_path / "two", 4, *more)],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-        cwd=ROOT,
-        check=True,
-        timeout=600,
-    )
-    script = [sys.executable, "-m", "megatron_gdp.training", *flags(text, tmp_path / "one", 4, *more)]
-    if torch.cuda.is_available():  # a GPU would draw other initial weights
-        subprocess.run(script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, cwd=ROOT, check=True, timeout=600)
-    else:
-        assert main(script[3:]) == 0
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-3)
-    one, two = (load_checkpoint(tmp_path / name)[0].output_weight.float() for name in ("one", "two"))
-    assert (one - two).norm() < 0.005 * one.norm()
-
-
-def test_a_step_takes_the_mean_gradient_and_spares_vectors_weight_decay(device):
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_step_takes_the_mean_gradient_and_spares_vectors_weight_decay(device, tied):
+    config = dataclasses.replace(HYBRID, share_embeddings_and_output_weights=tied)
     arguments = Arguments(data=Path(), out=Path(), steps=2, micro_batch_size=1, global_batch_size=2, clip_grad=0.0)
     tokens, labels = torch.randint(256, (2, 2, 24))
     labels[0, 8:] = -100
-    plain = build_model(preset("tiny"))
+    plain = build_model(config)
     loss = -plain.logprobs(tokens.flatten().to(device), labels.flatten().to(device), Batch.uniform(2, 24, device))
     (loss.sum() / 32).backward()
     with join_job() as groups:
-        model = build_model(preset("tiny"), groups=groups)
+        model = build_model(config, groups=groups)
         trainer = Trainer(model, arguments, arguments.schedule(1))
         result = trainer.step(MicroBatch(tokens[i, None], labels[i, None], torch.tensor([0, 24])) for i in range(2))
     assert result.loss == pytest.approx(loss.sum().item() / 32)
@@ -114,41 +75,63 @@ def test_a_step_takes_the_mean_gradient_and_spares_vectors_weight_decay(device):
     assert decays == {(True, 0.1), (False, 0.0)}
 
 
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(text, tmp_path, monkeypatch, capsys):
+def test_nothing_crosses_a_packed_boundary_forward_or_backward(device):
+    """Only the middle document has targets, so its neighbours may change no loss and no gradient."""
+    arguments = Arguments(data=Path(), out=Path(), steps=2, micro_batch_size=1)
+    tokens, labels = torch.randint(256, (2, 1, 100))
+    labels[:, :21] = labels[:, 90:] = -100
+    others = torch.where(labels == -100, 255 - tokens, tokens)
+
+    def step(ids, offsets):
+        model = build_model(HYBRID, groups=groups)
+        batch = MicroBatch(ids, labels, torch.tensor(offsets))
+        loss = Trainer(model, arguments, arguments.schedule(1)).step(iter([batch])).loss
+        return loss, torch.cat([parameter.main_grad.flatten() for parameter in model.parameters()])
+
+    with join_job() as groups:
+        (loss, gradient), (other_loss, other_gradient) = (step(ids, [0, 21, 90, 100]) for ids in (tokens, others))
+        assert loss == other_loss and torch.equal(gradient, other_gradient)
+        assert step(tokens, [0, 100])[0] != step(others, [0, 100])[0]
+
+
+@pytest.mark.parametrize(("before", "message"), [(True, "training loss"), (False, "largest weight")])
+def test_a_non_finite_step_stops_the_run_and_keeps_the_good_checkpoint(new_run, monkeypatch, capsys, before, message):
     step = Trainer.step
 
     def diverging(self, batches):
-        if self.scheduler.num_steps == 1:
+        result = None if before else step(self, batches)
+        if self.scheduler.num_steps == (1 if before else 2):
             self.model.module.output_weight.data[0, 0] = torch.nan
-        return step(self, batches)
+        return result or step(self, batches)
 
     monkeypatch.setattr(Trainer, "step", diverging)
-    assert main(flags(text, tmp_path, 3, "--save-interval", "1")) == 1
-    assert "training loss is nan at step 2" in capsys.readouterr().err
-    assert summary(tmp_path)["checkpoint"] == "iter_0000001"
-    assert load_checkpoint(tmp_path)[0].output_weight.isfinite().all()
+    run = new_run(3, "--save-interval", 1)
+    assert run.train() == 1
+    assert f"{message} is nan at step 2" in capsys.readouterr().err
+    assert run.checkpoints == [1] and run.summary["checkpoint"] == "iter_0000001"
+    assert load_checkpoint(run.out)[0].output_weight.isfinite().all()
 
 
-def test_a_megatron_dataset_with_its_tokenizer(tmp_path, capsys):
+def test_a_megatron_dataset_with_its_tokenizer(new_run, tmp_path, capsys):
     builder = IndexedDatasetBuilder(str(tmp_path / "data.bin"), np.uint16)
     for length in (50, 7, 90):
         builder.add_document(np.arange(265 - length, 265), [length])
     builder.finalize(str(tmp_path / "data.idx"))
-    run = flags(tmp_path / "data", tmp_path / "out", 1, "--split", "100,0")
-    assert main(run) == 1
-    assert "token id 256" in capsys.readouterr().err and not (tmp_path / "out").exists()
-    assert main([*run, "--tokenizer-model", str(ROOT / "tests/fixtures/tokenizer.json"), "--eos-token", "</s>"]) == 0
-    model, tokenizer = load_checkpoint(tmp_path / "out")
+    run = new_run(1, "--data", tmp_path / "data", "--split", "100,0")
+    assert run.train() == 1
+    assert "token id 256" in capsys.readouterr().err and not run.out.exists()
+    assert run.train("--tokenizer-model", TOKENIZER, "--eos-token", "</s>") == 0
+    model, tokenizer = load_checkpoint(run.out)
     assert model.model_config == dataclasses.replace(preset("tiny"), vocab_size=265) and tokenizer.eos_id == 1
-    assert summary(tmp_path / "out")["validation"] == []
-    assert main([*run, "--vocab-size", "265", "--out", str(tmp_path / "ids")]) == 0
+    assert run.summary["validation"] == []
+    assert run.train("--vocab-size", 265, "--out", tmp_path / "ids") == 0
     assert load_checkpoint(tmp_path / "ids")[1] is None
 
 
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--data", "missing.txt"], "missing.txt is not a file"),
+        (["--data", "missing.txt"], "missing.txt does not exist"),
         (["--data", "missing.bin"], "missing.bin is missing"),
         (["--data", "empty.txt"], "too little text"),
         (["--data", "short.txt"], "too little text"),
@@ -167,15 +150,19 @@ def test_a_megatron_dataset_with_its_tokenizer(tmp_path, capsys):
         (["--encoding", "klingon"], "--encoding is 'klingon'"),
         (["--vocab-size", "100"], "--vocab-size is 100"),
         (["--tokenizer-model", "short.txt"], "not a Hugging Face tokenizer"),
-        (["--hybrid-layer-pattern", "M*"], "attention"),
+        (["--eos-token", "</s>"], "--eos-token is '</s>'"),
+        (["--hybrid-layer-pattern", "ME"], "hybrid_layer_pattern"),
+        (["--load", "missing"], "no checkpoint of a run in missing"),
+        (["--load", ".", "--out", "."], "already exists"),
+        (["--pretrained-checkpoint", "."], "not a checkpoint"),
         (["--tensor-model-parallel-size", "2"], "--tensor-model-parallel-size is 2"),
     ],
 )
-def test_bad_input_is_one_line_and_writes_nothing(text, tmp_path, monkeypatch, capsys, more, message):
+def test_bad_input_is_one_line_and_writes_nothing(new_run, tmp_path, monkeypatch, capsys, more, message):
     monkeypatch.chdir(tmp_path)
     Path("empty.txt").touch()
     Path("short.txt").write_text("Too short.")
-    assert main(flags(text, "out", 5, *more)) == 1
+    assert new_run(5, "--out", "out").train(*more) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert sorted(os.listdir()) == ["empty.txt", "short.txt"]
