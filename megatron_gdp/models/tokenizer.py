@@ -166,21 +166,21 @@ class HuggingFaceTokenizer:
             for name in (SETTINGS_FILE, SPECIAL_FILE, GENERATION_FILE)
         )
         try:
-            self._tokenizer = self.backend = tokenizers.Tokenizer.from_str(definition)
+            self.backend = tokenizers.Tokenizer.from_str(definition)
             # Some tokens are added in the settings alone.
             added = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
-            missing = [token for _, token in added if self._tokenizer.token_to_id(token["content"]) is None]
-            self._tokenizer.add_tokens([tokenizers.AddedToken(**token) for token in missing])
+            missing = [token for _, token in added if self.backend.token_to_id(token["content"]) is None]
+            self.backend.add_tokens([tokenizers.AddedToken(**token) for token in missing])
         except Exception as error:  # the library raises bare Exceptions
             raise ValueError(f"not a Hugging Face tokenizer.json ({error})") from error
         # A file's own truncation would silently cut every document short.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocab_size = max(self.backend.get_vocab().values(), default=-1) + 1
         self.special_tokens = _special_tokens(special) | _special_tokens(settings)
         self.chat_templates = _chat_templates(settings, self.companions.get(TEMPLATE_FILE))
         self.eos_token = self.special_tokens.get("eos_token") if eos_token is None else eos_token
-        self.eos_id: int | None = None if self.eos_token is None else self._tokenizer.token_to_id(self.eos_token)
+        self.eos_id: int | None = None if self.eos_token is None else self.backend.token_to_id(self.eos_token)
         if self.eos_token is not None and self.eos_id is None:
             raise ValueError(f"the end-of-text token {self.eos_token!r} is not in the vocabulary")
         ends = (self.eos_id, *eos_ids, *end_ids(GENERATION_FILE, generation))
@@ -202,13 +202,13 @@ class HuggingFaceTokenizer:
 
     def chat_prompt(self, messages: Messages, **template_variables: Any) -> list[int]:
         text = render_chat(self.chat_templates, messages, self.special_tokens | template_variables)
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+        return list(self.backend.encode(text).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token < self.vocab_size])
+        return self.backend.decode([token for token in ids if token < self.vocab_size])
 
     def stream(self, after: Sequence[int] = ()) -> TextStream:
         return _WindowStream(self, after)

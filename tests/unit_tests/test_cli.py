@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import re
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 
 from megatron_gdp import LLM, SamplingParams
 from megatron_gdp.cli import main
-from megatron_gdp.models import ByteTokenizer, build_model, preset, save_checkpoint
+from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer, build_model, preset, save_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,22 @@ def test_generate_prints_the_text_of_the_api(checkpoint, capsys):
     assert printed.err.endswith("[9 tokens, length, seed 5]\n")
 
 
+def test_a_converted_model_chats_with_the_sampling_flags(tmp_path, capsys):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    definition = (Path(__file__).parents[1] / "fixtures/tokenizer.json").read_text()
+    tokenizer = HuggingFaceTokenizer(definition, companions={"chat_template.jinja": template})
+    model = build_model(dataclasses.replace(preset("tiny"), hybrid_layer_pattern="*-", vocab_size=265))
+    save_checkpoint(model, tokenizer, tmp_path / "ours")
+    assert main(["convert", str(tmp_path / "ours"), str(tmp_path / "export")]) == 0
+    assert "Wrote the Hugging Face checkpoint" in capsys.readouterr().out
+    options = {"max_tokens": 9, "seed": 5, "temperature": 0.5, "min_p": 0.3, "repetition_penalty": 1.5}
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    [wanted] = LLM(model, tokenizer=tokenizer, max_requests=1).chat(messages, SamplingParams(**options))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert main(["generate", str(tmp_path / "export"), "--system=a", "--prompt=b", *flags]) == 0
+    assert capsys.readouterr().out == f"{wanted.text}\n"
+
+
 def test_generate_replaces_what_the_terminal_cannot_show(checkpoint, monkeypatch):
     shown = io.BytesIO()
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown, "ascii"))
@@ -41,6 +58,10 @@ def test_a_mistake_is_one_line(checkpoint, tmp_path, capsys):
         (["generate", str(tmp_path)], "is not a checkpoint"),
         (["generate", checkpoint, "--top-p=2"], "top_p is 2.0"),
         (["generate", checkpoint, "--prompt", ""], "is empty"),
+        (["generate", checkpoint, "--chat"], "no chat template"),
+        (["convert", checkpoint, str(tmp_path / "export")], "gdp_num_householder=2"),
+        (["convert", checkpoint, str(tmp_path / "ids")], "already exists"),
+        (["convert", str(tmp_path / "missing"), str(tmp_path / "export")], "does not exist"),
         (["determinism", "check", "--workers=0"], "--workers is 0"),
     ]:
         assert main(arguments) == 2

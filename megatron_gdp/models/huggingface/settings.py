@@ -80,7 +80,7 @@ def _take_pattern(rest: Settings, architecture: Architecture) -> str:
 
 def _take_rope(rest: Settings, architecture: Architecture) -> Settings:
     """transformers 4 wrote rope_theta and rope_scaling, and transformers 5 writes rope_parameters."""
-    rope = {key: rest.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rest}
+    rope: Settings = {key: rest.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rest}
     rope |= _take_object(rest, "rope_parameters") | _take_object(rest, "rope_scaling")
     percent = rope.pop("partial_rotary_factor", None) or 1.0
     fields = {"rotary_base": rope.pop("rope_theta", 10000.0), "rotary_percent": percent}
@@ -107,7 +107,7 @@ def read_settings(settings: Settings) -> ModelConfig:
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise _refuse("model_type", model_type, ", ".join(ARCHITECTURES) + f" or {MULTIMODAL_TYPE}")
     architecture = ARCHITECTURES[model_type]
-    rest = COMMON_DEFAULTS | architecture.defaults | settings
+    rest: Settings = COMMON_DEFAULTS | architecture.defaults | settings
     del rest["model_type"]
     _check_class(rest, architecture.model_class)
     for key in REQUIRED:
@@ -120,7 +120,7 @@ def read_settings(settings: Settings) -> ModelConfig:
     if "use_sliding_window" in architecture.defaults:
         rest.pop("sliding_window", None)  # counts only when that is set, which is refused
     stored = rest.pop("dtype", None), rest.pop("torch_dtype", None)
-    fields = {name: rest.pop(key) for key, name in architecture.renamed.items()} | architecture.implied
+    fields: Settings = {name: rest.pop(key) for key, name in architecture.renamed.items()} | architecture.implied
     fields |= _take_rope(rest, architecture)
     if architecture.hybrid:
         fields["mixer_norm_epsilon"] = fields["layernorm_epsilon"]

@@ -87,6 +87,18 @@ def test_the_rope_of_a_stock_hybrid_model_is_applied(groups, device):
         error(positions=positions, spec=settings.stack_spec())
 
 
+def test_yarn_is_refused(groups):
+    settings = config()
+    yarn = {"rotary_scaling_factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32.0, "beta_slow": 1.0}
+    yarn |= {"mscale": 1.0, "mscale_all_dim": 0.0, "correction_range_round_to_int": True}
+    vars(settings).update({f"yarn_{name}": value for name, value in yarn.items()})
+    with (
+        mock.patch("megatron.core.models.hybrid.hybrid_model.YarnRotaryEmbedding"),  # needs a GPU
+        pytest.raises(ValueError, match="yarn_rotary_scaling_factor=4.0"),
+    ):
+        HybridModel(settings, gdp_stack_spec, 256, 1024, "M-M-*-", position_embedding_type="yarn", pg_collection=groups)
+
+
 def test_tied_embeddings_add_both_gradients_to_main_grad(groups, device):
     untied = build_model(TINY, groups=groups)
     tied = build_model(dataclasses.replace(TINY, share_embeddings_and_output_weights=True), groups=groups)

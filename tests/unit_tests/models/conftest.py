@@ -74,14 +74,14 @@ def logprob_errors(device):
         tokens = torch.as_tensor(sequences, device=device)
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
 
-        def theirs(dtype):
-            peer = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
-            logits = peer(inputs, use_cache=False).logits
+        def theirs(dtype, on):
+            peer = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(on)
+            logits = peer(inputs.to(on), use_cache=False).logits.to(device)
             return logits.float().log_softmax(2).gather(2, targets[..., None]).flatten()
 
-        exact = theirs(torch.float32)
+        exact = theirs(torch.float32, "cpu")  # where no kernel lowers its precision
         ours = model.logprobs(inputs.flatten(), targets.flatten(), Batch.uniform(*inputs.shape, device))
-        found = [(logprobs - exact).abs().mean().item() for logprobs in (ours, theirs(torch.bfloat16))]
+        found = [(logprobs - exact).abs().mean().item() for logprobs in (ours, theirs(torch.bfloat16, device))]
         print(f"\n{source} on {device}, {len(exact)} logprobs: ours {found[0]:.5f}, transformers' bf16 {found[1]:.5f}")
         return found
 

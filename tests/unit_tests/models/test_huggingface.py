@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from megatron_gdp import LLM, SamplingParams
 from megatron_gdp.models import (
     ByteTokenizer,
     HuggingFaceTokenizer,
@@ -60,8 +61,14 @@ def edited(saved, tmp_path):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_logprobs_are_as_close_to_fp32_as_transformers_own_bf16(saved, logprob_errors, model_type):
     model, tokenizer = load_checkpoint(saved[model_type])
-    ours, theirs = logprob_errors(model, saved[model_type], torch.randint(300, (4, 201)))
+    ours, theirs = logprob_errors(model, saved[model_type], torch.randint(300, (16, 201)))
     assert tokenizer is None and ours <= theirs < 0.05
+
+
+def test_qwen3_5_generates_with_the_bits_of_its_training_forward(saved):
+    llm, prompt = LLM(saved["qwen3_5"], max_requests=1, max_context=128), torch.randint(300, [60]).tolist()
+    [done] = llm.generate([prompt], SamplingParams(max_tokens=8, seed=1))
+    assert llm.score([prompt + done.token_ids])[0][59:].tolist() == done.logprobs
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -90,7 +97,7 @@ def test_transformers_runs_a_model_that_we_built(saved, tmp_path, logprob_errors
     model = build_model(config, seed=3)
     save_huggingface(model, ByteTokenizer(), tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == model_type
-    ours, theirs = logprob_errors(model, tmp_path, torch.randint(256, (2, 101)))
+    ours, theirs = logprob_errors(model, tmp_path, torch.randint(256, (16, 101)))
     assert ours <= theirs
     loaded, tokenizer = load_checkpoint(tmp_path)
     assert loaded.model_config == config and same_weights(loaded, model)
