@@ -25,6 +25,7 @@ from .settings import slot_rows
 from .transfer import scatter, uploaded
 
 MAX_CONTEXT = 2**30  # positions are int32
+MAX_PAGES = pages_for(2**31)  # and so are the rows of a pool
 
 
 class Pools(NamedTuple):
@@ -77,7 +78,8 @@ class DynamicInferenceContext:
         self.max_requests = checks.integer("max_requests", max_requests, 1)
         self.max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
         self.max_step = checks.integer("max_step", max_step, 1, MAX_STEP)
-        pages = max_requests * pages_for(max_context) if pages is None else checks.integer("pages", pages, 1, 2**31 - 1)
+        pages = max_requests * pages_for(max_context) if pages is None else pages
+        pages = checks.integer("pages", pages, 1, MAX_PAGES)
         self.pools = Pools(self.max_requests, pages, checks.integer("snapshots", snapshots, 0))
         self.vocab_size = check_model(model).model_config.vocab_size
         self.device = model.output_weight.device

@@ -48,9 +48,11 @@ class Memory:
 
         position = leader.position if leader else len(match.pages) * PAGE_TOKENS
         shared = leader.pages[: position // PAGE_TOKENS] if leader else match.pages
+        # One that was preempted near the end of a page would otherwise be so again at once.
+        length = min(sample.length + 1 + PAGE_TOKENS * sample.preempted, request.limit)
         available = self.pool.available
         self.pool.share(shared)
-        sample.lacks = pages_for(sample.length) - len(shared) + available - self.pool.available
+        sample.lacks = pages_for(length - 1) - len(shared) + available - self.pool.available
         if available < sample.lacks + headroom:
             self.pool.release(shared)
             return Start.NO_ROOM
@@ -58,7 +60,7 @@ class Memory:
         sample.claim = self.cache.claim(tokens, match) if caching else None
         sample.started, sample.position, sample.pages, sample.lacks = True, position, shared, 0
         step.new_pages += [(sample.slot, index, page) for index, page in enumerate(shared)]
-        self.grow(sample, sample.length + 1, step)
+        self.grow(sample, length, step)
 
         if leader:
             step.state_copies.append((leader.slot, sample.slot))

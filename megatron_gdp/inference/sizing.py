@@ -13,6 +13,7 @@ from .pages import pages_for
 
 CPU_MEMORY = 4 * 2**30  # what counts as free without a GPU
 CACHED_PROMPTS = 64  # the prefix cache has no use for more room than this many of the longest prompts take
+CACHED_PAGES = 2**17  # nor for more than this, since the host keeps a node for each
 SLOT_SHARE, SNAPSHOT_SHARE = 0.6, 1 / 3  # each the most of what is left, where another pool needs room too
 
 
@@ -22,13 +23,13 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def _step_bytes(model: GDPModel, slots: int, max_pages: int, max_step: int, max_rows: int) -> int:
-    """A generous estimate of what a step allocates, once for its warm-up and once for the graphs."""
+def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -> tuple[int, int]:
+    """A generous estimate of what a step allocates, in its warm-up and again in a graph: for its rows, and each slot."""
     widest = max(len(module.weight) for module in model.modules() if isinstance(module, Linear))
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
     partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)
-    head = len(model.output_weight) * 12
-    return 2 * (max_rows * widest * 12 + (slots + 1) * max_step * (2 * partial_sums + head))
+    logits = len(model.output_weight) * 12
+    return 2 * max_rows * widest * 12, 2 * max_step * (2 * partial_sums + logits)
 
 
 def size_pools(
@@ -50,9 +51,9 @@ def size_pools(
     slots, free = max_requests, free_memory(device)
     usable = free
     if device.type == "cuda":
-        while (step := _step_bytes(model, slots, max_pages, max_step, max_rows)) > free // 2 and slots > 1:
-            slots = (slots + 1) // 2
-        usable -= min(step, free // 2)
+        activations, scratch = _step_bytes(model, max_pages, max_step, max_rows)
+        slots = min(slots, free // 4 // scratch)
+        usable -= min(activations + slots * scratch, free // 2)
 
     one_request = max_pages * page if kv_cache_tokens is None else 0
     left = min(max(int(memory_fraction * free), slot + one_request), usable) - one_request
@@ -65,7 +66,7 @@ def size_pools(
         left -= snapshots * state
     else:
         snapshots = state_snapshots
-    pages = (slots + CACHED_PROMPTS * caching) * max_pages
+    pages = slots * max_pages + caching * min(CACHED_PROMPTS * max_pages, CACHED_PAGES)
     if page:
         pages = (
             max(1, min(pages, (left + one_request) // page)) if kv_cache_tokens is None else pages_for(kv_cache_tokens)

@@ -27,3 +27,8 @@ def test_the_snippets_of_the_inference_page_run():
     assert len(snippets) == 2
     for snippet in snippets:
         exec(snippet, {})
+
+
+def test_long_prompt(capsys):
+    assert example("long_prompt.py")(shortest=70, longest=140, tokens=2) == 0
+    assert re.findall(r"(\d+) of (\d+)", capsys.readouterr().out) == [("0", "73"), ("0", "143")]

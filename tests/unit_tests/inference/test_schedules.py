@@ -1,6 +1,8 @@
 """However requests are batched, cut, padded and drafted, each gives the bytes of its solo run and of `score`."""
 
+import dataclasses
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from megatron_gdp.inference import Drafter, Drafts, NgramDrafter, step
 from megatron_gdp.inference.buckets import Shape
 from megatron_gdp.inference.context import Admission
 from megatron_gdp.inference.runner import GraphRunner
+from megatron_gdp.layers import Attention
+from megatron_gdp.models import build_model
 
 
 def prompt(length, seed=0):
@@ -130,16 +134,18 @@ def test_padding_touches_no_state_and_gives_zeros(make_llm, own_model, scripted,
     own_model.embedding.word_embeddings.weight.data[0] = torch.nan
     own_model.output_weight.data[0] = 0
     wanted = make_llm(own_model, max_requests=1, cuda_graphs=False).generate(prompts, params)
-    mixed = torch.empty(64, 128, device=device)
+    mixed = torch.empty(64, 2, 128, device=device)  # what the first GDP layer and the attention layer give
 
     def clear_gate(module, inputs, projected):
         projected[..., :128].nan_to_num_()  # a NaN gate would hide the recurrence's zeros
 
-    def keep(module, inputs):
-        mixed[: len(inputs[0])] = inputs[0].flatten(1)
+    def keep(kind, module, inputs):
+        mixed[: len(inputs[0]), kind] = inputs[0].flatten(1)
 
     own_model.decoder.layers[0].mixer.in_proj.register_forward_hook(clear_gate)
-    own_model.decoder.layers[0].mixer.out_proj.register_forward_pre_hook(keep)
+    own_model.decoder.layers[0].mixer.out_proj.register_forward_pre_hook(partial(keep, 0))
+    [attention] = [module for module in own_model.modules() if isinstance(module, Attention)]
+    attention.linear_proj.register_forward_pre_hook(partial(keep, 1))
     width, drafter = count + 1, scripted() if count else None
     context = make_llm(own_model, drafter=drafter).context
     runner = GraphRunner(own_model, context, drafter, 64, graphs=True)
@@ -182,20 +188,22 @@ def test_one_bucket_serves_prompts_of_other_lengths(make_llm, solo, same):
         same(llm.generate(prompts, params), list(map(solo, prompts, params)))
 
 
-def test_cut_and_abandoned_prompts_leave_no_trace(make_llm, solo, same):
-    prompts, params = requests([104, 150], [1, 4])
-    wanted = list(map(solo, prompts, params))
-    llm = make_llm(max_tokens_per_step=127)  # the second prompt is cut as 23 + 127
-    same(llm.generate(prompts, params), wanted)
-    stream = llm.stream([prompts[0], prompt(250)], params)
-    assert next(stream).index == 0  # two steps are launched, and the long prompt needs a third
+def test_an_abandoned_prompt_leaves_no_trace(make_llm, solo, same):
+    prompts, params = requests([9, 250], [1, 4])
+    llm = make_llm(max_tokens_per_step=64)
+    stream = llm.stream(prompts, params)
+    assert next(stream).index == 0  # two steps are launched, and the long prompt needs more
     stream.close()
-    same(llm.generate(prompts[::-1], params[::-1]), wanted[::-1])
+    assert llm.stats.slots_in_use == llm.stats.pages_in_use == 0
+    same(llm.generate(prompts[::-1], params[::-1]), list(map(solo, prompts, params))[::-1])
 
 
-def test_a_long_request_ignores_its_neighbour(make_llm, same, device):
-    length = 20_000 if device.type == "cuda" else 300
-    llm = make_llm(max_context=length + 3, max_tokens_per_step=length // 2 + 7)
+def test_a_long_request_ignores_its_neighbour(make_llm, model, same, device):
+    length, sizes = 20_000, {"mamba_num_heads": 1, "mamba_num_groups": 1, "gdp_num_householder": 1}
+    if device.type == "cpu":
+        sizes |= {"hybrid_layer_pattern": "M*", "num_attention_heads": 1, "num_query_groups": 1, "kv_channels": 16}
+        model = build_model(dataclasses.replace(model.model_config, **sizes))
+    llm = make_llm(model, max_context=length + 3, max_tokens_per_step=length // 2 + 7, prefix_caching=False)
     params = SamplingParams(max_tokens=3, seed=0)
     wanted = llm.generate([prompt(length)], params)
     for neighbour in (1, 9, 10, 200):
@@ -224,7 +232,7 @@ def test_a_steady_step_uploads_nothing_and_runs_ahead(make_llm, monkeypatch):
     stream = llm.stream(*requests([3], [12]))
     next(stream)
     assert llm.stats.steps == 2
-    monkeypatch.delattr("megatron_gdp.inference.runner.upload")
+    monkeypatch.delattr("megatron_gdp.inference.transfer._staged")
     assert len(list(stream)) == 11
     assert llm.stats.steps == 12
 
@@ -232,14 +240,16 @@ def test_a_steady_step_uploads_nothing_and_runs_ahead(make_llm, monkeypatch):
 @pytest.mark.gpu
 def test_no_compilation_or_synchronisation_after_warm_up(make_llm, monkeypatch):
     llm, rng, compiled = make_llm(drafter="ngram", max_requests=4, max_tokens_per_step=64), random.Random(0), []
-    for lengths in ([8], [40], [64], [4, 4], [20, 20], [16] * 4):
+    for lengths in ([8], [40], [64], [4, 4], [20, 20], [16] * 4, [200]):
         llm.generate(*requests(lengths, [12] * len(lengths)))
     prompts, params = requests([rng.randint(1, 200) for _ in range(100)], [rng.randint(1, 20) for _ in range(100)])
+    params[::5] = [dataclasses.replace(one, n=2) for one in params[::5]]
+    prompts[1::5] = prompts[::5]
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
     torch.cuda.set_sync_debug_mode("error")
     try:
         done = llm.generate(prompts, params)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []
-    assert [len(one.token_ids) for one in done] == [one.max_tokens for one in params]
+    assert compiled == [] and llm.stats.cache_hits and llm.stats.forks
+    assert [len(one.token_ids) for one in done] == [one.max_tokens for one in params for _ in range(one.n)]
