@@ -1,8 +1,6 @@
 """A request as the host sees it, and what a caller gets back."""
 
-import secrets
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -29,12 +27,12 @@ class Completion:
     top_logprobs: list[TopLogprobs] | None = None  # one for each of token_ids
     prompt_logprobs: list[float] | None = None  # of the prompt's tokens after the first
     prompt_top_logprobs: list[TopLogprobs] | None = None
-    cached_tokens: int = 0  # prompt tokens that were not computed again
+    cached_tokens: int = field(default=0, compare=False)  # prompt tokens that came from the prefix cache
 
 
 @dataclass(slots=True)
 class Delta:
-    """What one step added to the completion of `prompts[index]`.
+    """What one step added to the completion of `prompts[index]`, or of the request whose id is `index`.
 
     The first one has the prompt's logprobs, and the last one a `finish_reason`.
     """
@@ -49,7 +47,7 @@ class Delta:
     top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[TopLogprobs] | None = None
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
 
 
 class PromptLogprobs:
@@ -95,8 +93,8 @@ class Output:
         self._pieces: list[str] = []
         self._text = None if tokenizer is None else OutputText(tokenizer.stream(prompt), params.stop)
         self._stop_ids = set(params.stop_token_ids)
-        if tokenizer is not None and tokenizer.eos_id is not None and not params.ignore_eos:
-            self._stop_ids.add(tokenizer.eos_id)
+        if tokenizer is not None and not params.ignore_eos:
+            self._stop_ids |= tokenizer.eos_ids
 
     def receive(self, picks: Picks) -> Delta:
         """Keep a step's tokens up to the one that ends the output."""
@@ -173,51 +171,3 @@ class Output:
         if source is None:
             return None, None
         return list(source.logprobs), None if source.top_logprobs is None else list(source.top_logprobs)
-
-
-class Request:
-    """Turns the tokens of each step into a Delta in `outbox`, and decides where the output ends."""
-
-    def __init__(
-        self,
-        index: int,
-        prompt: list[int],
-        params: SamplingParams,
-        max_context: int,
-        tokenizer: Tokenizer | None,
-        outbox: deque[Delta],
-    ) -> None:
-        self.index, self.prompt, self.params = index, prompt, params
-        self.seed = secrets.randbits(63) if params.seed is None else params.seed
-        self.max_tokens = min(params.max_tokens, max_context - len(prompt))
-        self.emitted = 0
-        self.closed = False  # finished or abandoned: the scheduler drops it, and steps under way are ignored
-        self.unscheduled = len(prompt)  # prompt tokens that no step has taken
-        self.awaited = 0  # steps under way that will give it at least one token each
-        self._outbox = outbox
-        self._text = None if tokenizer is None else OutputText(tokenizer.stream(prompt), params.stop)
-        self._stop_ids = set(params.stop_token_ids)
-        if tokenizer is not None and tokenizer.eos_id is not None and not params.ignore_eos:
-            self._stop_ids.add(tokenizer.eos_id)
-
-    def receive(self, token_ids: list[int], logprobs: list[float]) -> int:
-        """Keep a step's tokens up to the one that ends the request, and return how many that is."""
-        kept, text = 0, ""
-        reason: FinishReason | None = None
-        for token in token_ids:
-            kept += 1
-            stopped = token in self._stop_ids
-            if not stopped and self._text is not None:
-                text += self._text.step(token)
-                stopped = self._text.stopped
-            if stopped or self.emitted + kept == self.max_tokens:
-                reason = "stop" if stopped else "length"
-                break
-        self.emitted += kept
-        if reason is not None:
-            self.closed = True
-            if self._text is not None:
-                text += self._text.flush()
-                reason = "stop" if self._text.stopped else reason
-        self._outbox.append(Delta(self.index, token_ids[:kept], logprobs[:kept], text, reason, self.seed))
-        return kept

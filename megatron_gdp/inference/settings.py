@@ -40,10 +40,16 @@ def slot_rows(
         Field.SETTLED: position,
         Field.SEED: seed,
         Field.TOP_K: params.top_k if params.top_k < vocab_size else 0,
+        Field.SAMPLE_INDEX: sample_index,
+        Field.PROMPT_LENGTH: prompt_length,
     }
     settings = {
         Setting.TEMPERATURE: params.temperature,
         Setting.TOP_P: params.top_p,
         Setting.LOGPROB_TEMPERATURE: params.logprob_temperature,
+        Setting.MIN_P: params.min_p,
+        Setting.REPETITION_PENALTY: params.repetition_penalty,
+        Setting.PRESENCE_PENALTY: params.presence_penalty,
+        Setting.FREQUENCY_PENALTY: params.frequency_penalty,
     }
     return [fields[column] for column in Field], [settings[column] for column in Setting]

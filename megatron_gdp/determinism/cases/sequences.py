@@ -1,12 +1,13 @@
-"""Cases for laying out and committing an inference step."""
+"""Cases for laying out, penalizing and committing an inference step."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from ...ops.sequences import Setting, commit_kernel, layout_kernel, reference
+from ...ops.sequences import Field, Setting, commit_kernel, layout_kernel, penalty_kernels, reference
 from ..entry import Case, Entry
 
 VOCAB_SIZE = 2  # so that random drafts are often accepted
@@ -18,10 +19,10 @@ def _layout_arguments(width: int, decodes: int, prefill: int, trees: bool, devic
     sequences += [(prefill + 9, prefill + 10, 0, prefill), (prefill + 5, prefill + 30, 5, prefill), (1, 9, 0, 1)]
     slots = torch.randperm(len(sequences)).tolist()
     history = torch.randint(VOCAB_SIZE, (len(slots), max(limit for _, limit, _, _ in sequences)), dtype=torch.int32)
-    fields, plan, rows = torch.randint(2**62, (len(slots), 6)), [], 0
+    fields, plan, rows = torch.randint(2**62, (len(slots), len(Field))), [], 0
     for slot, (length, limit, position, allotted) in zip(slots, sequences, strict=True):
         fields[slot, :4] = torch.tensor([length, limit, position, max(position - (allotted == width), 0)])
-        fields[slot, 5] %= 100
+        fields[slot, Field.TOP_K :] %= torch.tensor([100, 2**31, length + 1])
         plan.append((slot, rows, allotted))
         rows += allotted
     plan += [(-1, rows, 11), (-1, rows + 11, 0)]
@@ -51,6 +52,24 @@ def _commit_arguments(width: int, decodes: int, prefill: int, trees: bool, devic
     return tuple(tensor.to(device) for tensor in tensors)
 
 
+def _penalize_arguments(
+    width: int, decodes: int, prefill: int, vocab_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Any, ...]:
+    """Each penalty is off in half of the slots. Rows lie inside NaN, and two have no distribution."""
+    history, fields, settings, *rest = _layout_arguments(width, decodes, prefill, False, torch.device("cpu"))
+    history.copy_(torch.rand(history.shape) ** 4 * (vocab_size - 1))
+    history[:, 0] = vocab_size - 1
+    penalties = settings[:, Setting.REPETITION_PENALTY :]
+    penalties.copy_((torch.rand(penalties.shape) < 0.5) * (penalties * 1.8 - 0.9) + torch.tensor([1, 0, 0]))
+    layout = reference.lay_out(history, fields, settings, *rest)
+    logits = torch.full((len(layout.head_rows), vocab_size + -vocab_size % 128), math.nan, dtype=dtype, device=device)
+    logits = logits[:, :vocab_size].normal_(std=4)
+    logits[:, 1], logits[0] = -0.0, -math.inf
+    logits[(decodes + 2) * width, 5] = math.nan
+    tables = history, fields, settings, layout.tokens, layout.segments, layout.picks
+    return logits, *(table.to(device) for table in tables)
+
+
 def _cases(arguments: Callable[..., tuple[Any, ...]]) -> list[Case]:
     return [
         Case("no-drafts", partial(arguments, 1, 6, 7, False)),
@@ -67,6 +86,17 @@ ENTRIES = [
         layout_kernel.lay_out,
         reference.lay_out,
         _cases(_layout_arguments),
+    ),
+    Entry(
+        "sequences.penalize",
+        [penalty_kernels.tally_kernel, penalty_kernels.penalize_kernel],
+        penalty_kernels.penalize,
+        reference.penalize,
+        [
+            Case("no-drafts", partial(_penalize_arguments, 1, 6, 7, 256, torch.bfloat16)),
+            Case("ragged-with-drafts", partial(_penalize_arguments, 4, 12, 2500, 1101, torch.float16)),
+            Case("800m", partial(_penalize_arguments, 4, 32, 131000, 131072, torch.bfloat16), gpu_only=True),
+        ],
     ),
     Entry(
         "sequences.commit",

@@ -6,11 +6,13 @@ from ..batch import Column
 from .tables import Field, Plan, Result, Setting
 
 FIELDS = tl.constexpr(len(Field))
-FIELD_LENGTH, FIELD_LIMIT, FIELD_POSITION, FIELD_SETTLED, FIELD_SEED, FIELD_TOP_K = (
+FIELD_LENGTH, FIELD_LIMIT, FIELD_POSITION, FIELD_SETTLED, FIELD_SEED, FIELD_TOP_K, FIELD_SAMPLE, FIELD_PROMPT = (
     tl.constexpr(column.value) for column in Field
 )
 SETTINGS = tl.constexpr(len(Setting))
-TEMPERATURE, TOP_P, LOGPROB_TEMPERATURE = (tl.constexpr(column.value) for column in Setting)
+TEMPERATURE, TOP_P, LOGPROB_TEMPERATURE, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY = (
+    tl.constexpr(column.value) for column in Setting
+)
 PLAN_COLUMNS = tl.constexpr(len(Plan))
 PLAN_SLOT, PLAN_START, PLAN_ROWS = (tl.constexpr(column.value) for column in Plan)
 SEGMENT_COLUMNS = tl.constexpr(len(Column))

@@ -44,9 +44,11 @@ def layout_kernel(
     head_rows: tl.tensor,
     positions: tl.tensor,
     seeds: tl.tensor,
+    sample_indices: tl.tensor,
     top_k: tl.tensor,
     temperature: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
     logprob_temperature: tl.tensor,
     capacity: tl.tensor,
     vocab_size: tl.tensor,
@@ -105,9 +107,11 @@ def layout_kernel(
     tl.store(head_rows + head, tl.where(needed, start + confirmed - 1 + depths, 0), inside)
     tl.store(positions + head, tl.where(needed, length + depths, 0), inside)
     tl.store(seeds + head, tl.load(field + columns.FIELD_SEED, needed, 0), inside)
+    tl.store(sample_indices + head, tl.load(field + columns.FIELD_SAMPLE, needed, 0), inside)
     tl.store(top_k + head, tl.load(field + columns.FIELD_TOP_K, needed, 0), inside)
     tl.store(temperature + head, tl.load(setting + columns.TEMPERATURE, needed, 0.0), inside)
     tl.store(top_p + head, tl.load(setting + columns.TOP_P, needed, 1.0), inside)
+    tl.store(min_p + head, tl.load(setting + columns.MIN_P, needed, 0.0), inside)
     tl.store(logprob_temperature + head, tl.load(setting + columns.LOGPROB_TEMPERATURE, needed, 1.0), inside)
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..batch import Column
+from ..logprobs.reference import ordered
 from .tables import Field, Layout, Result, Setting, result_columns, segments_per_entry
 
 
@@ -35,7 +37,8 @@ def lay_out(
     layout.logprob_temperature.fill_(1)
     segments = []
     for entry, (slot, start, allotted) in enumerate(plan.tolist()):
-        length, limit, position, settled, seed, top_k = fields[slot].tolist() if slot >= 0 else [0] * len(Field)
+        row = fields[slot].tolist() if slot >= 0 else [0] * len(Field)
+        length, limit, position, settled, seed, top_k, sample_index, _ = row
         if length >= limit:
             segments += [_padding(start, allotted), _padding(start + allotted, 0)][: segments_per_entry(width)]
             continue
@@ -52,9 +55,11 @@ def lay_out(
             layout.head_rows[head] = start + confirmed - 1 + depths
             layout.positions[head] = length + depths
             layout.seeds[head] = seed
+            layout.sample_indices[head] = sample_index
             layout.top_k[head] = top_k
             layout.temperature[head] = settings[slot, Setting.TEMPERATURE]
             layout.top_p[head] = settings[slot, Setting.TOP_P]
+            layout.min_p[head] = settings[slot, Setting.MIN_P]
             layout.logprob_temperature[head] = settings[slot, Setting.LOGPROB_TEMPERATURE]
         count = len(tokens)
         layout.tokens[start : start + count] = torch.tensor(tokens)
@@ -62,6 +67,27 @@ def lay_out(
         segments += [used, _padding(start + count, allotted - count)][: segments_per_entry(width)]
     layout.segments.copy_(torch.tensor(segments))
     return layout
+
+
+def penalize(
+    logits: Tensor, history: Tensor, fields: Tensor, settings: Tensor, tokens: Tensor, segments: Tensor, picks: Tensor
+) -> Tensor:
+    width, vocab_size = len(logits) // len(picks), logits.shape[1]
+    results = ordered(logits)
+    for entry, segment in enumerate(segments[:: segments_per_entry(width)].tolist()):
+        slot, first_draft = segment[Column.SLOT], segment[Column.START] + segment[Column.CONFIRMED]
+        repetition, presence, frequency = settings[slot, Setting.REPETITION_PENALTY :]
+        if repetition == 1 and presence == 0 and frequency == 0:
+            continue
+        for depth in range(int(picks[entry])):
+            prefix = torch.cat([history[slot, : fields[slot, Field.LENGTH]], tokens[first_draft : first_draft + depth]])
+            counts = prefix[fields[slot, Field.PROMPT_LENGTH] :].bincount(minlength=vocab_size)
+            values = results[entry * width + depth]
+            values[prefix] = torch.where(values > 0, values / repetition, values * repetition)[prefix]
+            values -= torch.where(counts > 0, counts.float() * frequency + presence, 0.0)
+            top = values.max() + 0.0
+            values -= torch.where(top.isfinite(), top, 0.0)
+    return results.to(logits.dtype)
 
 
 def commit(

@@ -18,6 +18,8 @@ class Field(IntEnum):
     SETTLED = 3  # see Column.SETTLED
     SEED = 4
     TOP_K = 5
+    SAMPLE_INDEX = 6
+    PROMPT_LENGTH = 7
 
 
 class Setting(IntEnum):
@@ -26,6 +28,10 @@ class Setting(IntEnum):
     TEMPERATURE = 0
     TOP_P = 1
     LOGPROB_TEMPERATURE = 2
+    MIN_P = 3
+    REPETITION_PENALTY = 4
+    PRESENCE_PENALTY = 5
+    FREQUENCY_PENALTY = 6
 
 
 class Plan(IntEnum):
@@ -57,9 +63,11 @@ class Layout(NamedTuple):
     head_rows: Tensor  # [entries * width], as are the rest: the row of the pass that each head row reads
     positions: Tensor  # of the token to be picked
     seeds: Tensor
+    sample_indices: Tensor
     top_k: Tensor
     temperature: Tensor
     top_p: Tensor
+    min_p: Tensor
     logprob_temperature: Tensor
 
     @classmethod
@@ -74,9 +82,11 @@ class Layout(NamedTuple):
             head_rows=new(torch.int64),
             positions=new(torch.int32),
             seeds=new(torch.int64),
+            sample_indices=new(torch.int32),
             top_k=new(torch.int32),
             temperature=new(torch.float32),
             top_p=new(torch.float32),
+            min_p=new(torch.float32),
             logprob_temperature=new(torch.float32),
         )
 
