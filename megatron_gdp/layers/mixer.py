@@ -104,7 +104,7 @@ class GDPMixer(ShardedModule):
             norm_weight = mark_keep_in_fp32(new_norm_weight(config, shape.value_dim, None, dtype=torch.float32))
         else:
             norm_weight = new_norm_weight(config, shape.inner_width, 0)
-        self.norm, self.shared_head_norm = Weight(norm_weight, tp), shared_head_norm
+        self.norm = Weight(norm_weight, tp)
         self.out_proj = Linear(parameter([d_model, shape.inner_width], config.output_layer_init_method, 1), tp)
 
     def forward(
@@ -127,7 +127,7 @@ class GDPMixer(ShardedModule):
             None if self.conv1d is None else self.conv1d.weight,
             self.A_log,
             self.dt_bias,
-            self.norm.weight.repeat(self.shape.heads) if self.shared_head_norm else self.norm.weight,
+            self.norm.weight,
             self.shape,
             self.options,
             context.batch,

@@ -105,10 +105,13 @@ def mixer_core(
 
     Without a cache the segments are whole sequences and the result is differentiable. With one, nothing waits for the
     GPU, so the segment table is trusted. No `conv_weight` means no convolution; no `a_log` and `dt_bias`, no decay.
+    With a norm for each head, the heads may share a `norm_weight` of [V].
     """
     check_tensor("projected", projected, ["rows", shape.projection_width], HALF)
     device = projected.device
-    check_tensor("norm_weight", norm_weight, [shape.inner_width], FLOATS, device)
+    check_tensor("norm_weight", norm_weight, ["channels"], FLOATS, device)
+    if not (options.norm_per_head and len(norm_weight) == shape.value_dim):
+        check_tensor("norm_weight", norm_weight, [shape.inner_width])
     check_table("batch.segments", batch.segments, ["segments", len(Column)], torch.int32, device)
     if conv_weight is not None:
         check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], [projected.dtype], device)
