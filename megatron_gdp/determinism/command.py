@@ -1,38 +1,226 @@
-"""The `megatron-gdp determinism` commands."""
+"""The `megatron-gdp determinism` commands. They import late, so that --help does not wait for PyTorch."""
 
+import json
 import os
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
+
+import tyro
+
+if TYPE_CHECKING:
+    from .check import Run
+
+BAD_USAGE = 2
+SECONDS_BETWEEN_SAVES = 2.0
+
+Guarantee = Literal["reference", "settings", "batch", "graph", "load", "poison", "processes", "repeat", "models"]
+GUARANTEES = get_args(Guarantee)
+
+
+def _check_writable(option: str, path: Path | None) -> None:
+    if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ValueError(f"{option} is {path}; expected a file in a folder that exists and can be written")
 
 
 @dataclass(frozen=True)
-class Check:
-    """Compare every kernel with its eager reference, byte for byte.
+class _Command:
+    manifest: str | None = None
+    """Your own ENTRIES in place of the package's: a Python file or a module's name."""
+    evidence: Path | None = None
+    """The evidence file. Default: the package's, or NAME.evidence.json beside your manifest."""
 
-    Exits with 0 if all are equal on a GPU, 1 if any case fails, 2 for bad usage,
-    and 3 if nothing failed but there is no GPU, so that only the interpreter ran.
-    """
+    def _evidence_path(self) -> Path:
+        from .manifest import evidence_path
 
+        return self.evidence or evidence_path(self.manifest)
+
+    def _prepare(self) -> Callable[[], int]:
+        """Check the options and return the work."""
+        raise NotImplementedError
+
+    def run(self) -> int:
+        try:
+            work = self._prepare()
+        except (OSError, ValueError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_USAGE
+        return int(work())
+
+
+@dataclass(frozen=True)
+class _Running(_Command):
     only: tuple[str, ...] = ()
     """Run only the cases whose "entry/case" contains one of these."""
     workers: int | None = None
     """Processes that compile and run cases side by side. Default: one for each core, up to 16."""
     timeout: float = 300.0
-    """Seconds after which a case is stopped and fails."""
+    """Seconds after which one check of one case is stopped and fails."""
+    json: Path | None = None
+    """Also write every result to this file."""
+    junit: Path | None = None
+    """Likewise, as JUnit XML."""
+
+    def _check_options(self) -> None:
+        if self.workers is not None and self.workers < 1:
+            raise ValueError(f"--workers is {self.workers}; expected at least 1")
+        if not 0 < self.timeout <= 1e6:
+            raise ValueError(f"--timeout is {self.timeout}; expected more than 0 and at most 1e6 seconds")
+        _check_writable("--json", self.json)
+        _check_writable("--junit", self.junit)
+
+    def _execute(self, run: "Run", also_save: Callable[[], None] = lambda: None) -> int:
+        """The files are written as the run goes, so that one that is killed leaves what it found."""
+        saved = time.monotonic()
+
+        def save(interval: float = SECONDS_BETWEEN_SAVES) -> None:
+            nonlocal saved
+            if time.monotonic() - saved < interval:
+                return
+            also_save()
+            if self.json:
+                self.json.write_text(json.dumps(run.report.as_json(), indent=1) + "\n")
+            if self.junit:
+                run.report.as_junit().write(self.junit, encoding="utf-8", xml_declaration=True)
+            saved = time.monotonic()
+
+        try:
+            run.execute(self.workers or min(len(os.sched_getaffinity(0)), 16), self.timeout, save)
+        finally:
+            save(0)
+        return run.report.status
+
+
+@dataclass(frozen=True)
+class Check(_Running):
+    """Compare every kernel with its eager reference and with itself under other conditions, byte for byte.
+
+    Exits with 0 if all passed, 1 if anything failed, 2 for bad usage, and 3 if nothing failed but something could not
+    be checked, as is usual without a GPU.
+    """
+
+    checks: tuple[Literal[Guarantee, "compile", "recorded"], ...] = ()
+    """Run only these. Default: all, except that a GPU leaves out compile and recorded."""
+
+    def _prepare(self) -> Callable[[], int]:
+        from . import evidence, manifest
+        from .check import Run, select
+        from .report import Report
+
+        self._check_options()
+        selected = select(self.manifest, self.only)
+        report = Report(manifest.entries(self.manifest), evidence.this_machine(), self.manifest)
+        checks = self.checks or (*GUARANTEES, *(() if report.machine else ("compile", "recorded")))
+        run = Run(report, selected, checks, evidence.read(self._evidence_path()) if "recorded" in checks else {})
+        return lambda: self._execute(run)
+
+
+@dataclass(frozen=True)
+class Record(_Running):
+    """Run the checks on a GPU, and add what they showed to the evidence, entry by entry. Exits as check does."""
+
+    checks: tuple[Guarantee, ...] = ()
+    """Run only these. Default: all."""
+
+    def _prepare(self) -> Callable[[], int]:
+        from . import evidence, manifest
+        from .check import Run, select
+        from .report import Report
+
+        self._check_options()
+        selected, path = select(self.manifest, self.only), self._evidence_path()
+        _check_writable("--evidence", path)
+        if (machine := evidence.this_machine()) is None:
+            raise ValueError("there is no GPU, and evidence is what a GPU showed; `determinism check` runs without one")
+        report, earlier = Report(manifest.entries(self.manifest), machine, self.manifest), evidence.read(path)
+        run = Run(report, selected, self.checks or GUARANTEES, {}, digests=True)
+        names = dict.fromkeys(key.entry for key in report.outcomes)
+        blank = evidence.blank_records((report.entries[name] for name in names), machine)
+
+        def save() -> None:
+            if found := evidence.gathered(report, blank):
+                evidence.write(path, evidence.merged(earlier, found))
+
+        def work() -> int:
+            status = self._execute(run, save)
+            found = evidence.gathered(report, blank)
+            print(f"Recorded {len(found)} entries in {path}.")
+            if partial := [name for name in names if name not in found]:
+                print(f"NOT RECORDED, since no check ran on all of their cases: {', '.join(partial)}")
+            return status
+
+        return work
+
+
+@dataclass(frozen=True)
+class Merge(_Command):
+    """Add evidence that was recorded elsewhere, entry by entry. Later files win."""
+
+    files: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="FILE ...")] = ()
+    """What `record --evidence FILE` wrote."""
+
+    def _prepare(self) -> Callable[[], int]:
+        from . import evidence, manifest
+
+        path, entries = self._evidence_path(), manifest.entries(self.manifest)
+        _check_writable("--evidence", path)
+        if not self.files or not all(file.is_file() for file in self.files):
+            raise ValueError(f"the files are {list(map(str, self.files))}; expected at least one, and all to exist")
+        total = evidence.read(path)
+        for file in self.files:
+            total = evidence.merged(total, evidence.read(file))
+        kept = {name: record for name, record in total.items() if name in entries}
+        if not kept:
+            raise ValueError(f"the evidence is for {', '.join(total)}; the manifest has none of them. Pass --manifest")
+
+        def work() -> int:
+            evidence.write(path, kept)
+            print(f"{path} holds {len(kept)} entries; {len(total) - len(kept)} that the manifest lacks were left out.")
+            return 0
+
+        return work
+
+
+@dataclass(frozen=True)
+class Verify(_Command):
+    """Check, without a GPU, that every kernel is listed and has evidence for today's code.
+
+    Exits with 0 if so, 1 for anything unlisted, stale, failed or without evidence, 2 for bad usage, and 3 if the
+    evidence is current but lacks some of the checks.
+    """
+
+    checks: tuple[Guarantee, ...] = ()
+    """The checks that the evidence must hold. Default: all."""
+
+    def _prepare(self) -> Callable[[], int]:
+        from . import evidence, manifest
+        from .verify import verify
+
+        path, entries = self._evidence_path(), manifest.entries(self.manifest)
+        status, lines = verify(entries, evidence.read(path), self.checks or GUARANTEES, [])
+        if not lines:
+            raise ValueError(f"--checks {' '.join(self.checks)} applies to no entry")
+        if not path.exists():
+            lines.append(f"There is no evidence: {path} does not exist.")
+        if status:
+            lines.append("`megatron-gdp determinism record` records evidence on a GPU.")
+
+        def work() -> int:
+            print("\n".join(lines))
+            return status
+
+        return work
+
+
+@dataclass(frozen=True)
+class Determinism:
+    """Check that the kernels give the bits of their references."""
+
+    command: Check | Record | Merge | Verify
+    """What to do."""
 
     def run(self) -> int:
-        # Imported here so that --help does not wait for PyTorch.
-        from .check import check, select
-        from .report import Status
-
-        workers = min(len(os.sched_getaffinity(0)), 16) if self.workers is None else self.workers
-        try:
-            if workers < 1:
-                raise ValueError(f"--workers is {workers}; expected at least 1")
-            if not 0 < self.timeout <= 1e6:
-                raise ValueError(f"--timeout is {self.timeout}; expected more than 0 and at most 1e6 seconds")
-            selected = select(self.only)
-        except ValueError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return int(Status.BAD_USAGE)
-        return int(check(selected, workers, self.timeout))
+        return self.command.run()

@@ -1,28 +1,55 @@
 """Byte-for-byte comparison of nested tensors."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+type Sides = tuple[str, str]
+
+KERNEL_AND_REFERENCE = ("kernel", "reference")
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DIGEST_PIECE = 1 << 24
+_ODD = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F)
+
+
+def _children(value: Any) -> Iterator[tuple[Any, str, Any]]:
+    """The key of each item, the expression that selects it, and the item."""
+    if isinstance(value, tuple | list):
+        yield from ((index, f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, Mapping):
+        yield from ((key, f"[{key!r}]", item) for key, item in value.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from ((field.name, f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value))
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor inside tuples, lists, mappings and dataclasses, with the expression that reaches it."""
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name}[{index}]")
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_tensors(item, f"{name}[{key!r}]")
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")
+    for _, selector, item in _children(value):
+        yield from named_tensors(item, name + selector)
+
+
+def map_tensors(change: Callable[[str, Tensor], Tensor], value: Any, name: str) -> Any:
+    """`value` with each of its named tensors replaced by `change(name, tensor)`."""
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if not any(named_tensors(value, name)):
+        return value
+    items = {key: map_tensors(change, item, name + selector) for key, selector, item in _children(value)}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(items.values())
+    if isinstance(value, Mapping):
+        return items
+    value = copy.copy(value)
+    for key, item in items.items():
+        object.__setattr__(value, key, item)
+    return value
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -38,13 +65,24 @@ def _layout(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
-def difference(got: Tensor, expected: Tensor) -> str | None:
+def _distance(got: Tensor, expected: Tensor) -> str:
+    if not got.is_floating_point() or got.isnan() or expected.isnan():
+        return ""
+    sign = 1 << (8 * got.element_size() - 1)
+    first, second = (bits if bits >= 0 else -(bits + sign) for bits in (int(_bits(got)), int(_bits(expected))))
+    ulps = abs(first - second)
+    return f", {ulps} ulp{'s' * (ulps != 1)} apart"
+
+
+def difference(got: Tensor, expected: Tensor, sides: Sides = KERNEL_AND_REFERENCE) -> str | None:
     """How a kernel's tensor differs from its reference's, or None. Zeros of different sign differ.
 
     Any NaN equals any NaN: IEEE 754 leaves its sign and payload open, and PyTorch's casts choose others than a GPU's.
     """
     if _layout(got) != _layout(expected):
-        return f"kernel {_layout(got)}, reference {_layout(expected)}"
+        return f"{sides[0]} {_layout(got)}, {sides[1]} {_layout(expected)}"
+    if got.is_complex():
+        got, expected = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, expected))
     differs = (_bits(got) != _bits(expected)) & ~(got.isnan() & expected.isnan())
     if not differs.any():
         return None
@@ -52,14 +90,32 @@ def difference(got: Tensor, expected: Tensor) -> str | None:
     index = tuple(map(int, torch.unravel_index(first, got.shape)))
     return (
         f"{int(differs.count_nonzero())} of {got.numel()} elements differ, first at {list(index)}: "
-        f"kernel {_show(got[index])}, reference {_show(expected[index])}"
+        f"{sides[0]} {_show(got[index])}, {sides[1]} {_show(expected[index])}{_distance(got[index], expected[index])}"
     )
 
 
-def differences(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
+def differences(
+    got: Mapping[str, Tensor], expected: Mapping[str, Tensor], sides: Sides = KERNEL_AND_REFERENCE
+) -> list[str]:
     """One line for each tensor that differs, or that only one side has."""
-    lines = [f"{name}: only the kernel has it" for name in got if name not in expected]
+    lines = [f"{name}: only the {sides[0]} has it" for name in got if name not in expected]
     for name, tensor in expected.items():
-        if problem := difference(got[name], tensor) if name in got else "only the reference has it":
+        if problem := difference(got[name], tensor, sides) if name in got else f"only the {sides[1]} has it":
             lines.append(f"{name}: {problem}")
     return lines
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def digest(tensor: Tensor) -> str:
+    """Equal, on any device, for tensors without a `difference`. The elements are mixed and summed where they lie."""
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for number, piece in enumerate(tensor.detach().flatten().split(_DIGEST_PIECE)):
+        words = torch.arange(len(piece), device=tensor.device).add_(number * _DIGEST_PIECE + 1).mul_(_ODD[0])
+        words += _bits(piece).long().masked_fill(piece.isnan(), -1)
+        for odd in _ODD[1:]:
+            words.mul_(odd).bitwise_xor_(words >> 32 & 0xFFFFFFFF)
+        total += words.sum()
+    return short_hash(f"{tensor.dtype} {list(tensor.shape)} {int(total)}")

@@ -1,78 +1,149 @@
-"""What a run of the check found, as a table and an exit status."""
+"""What a run of the check found, as tables, JSON, JUnit XML and an exit status."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from rich.table import Table
 from rich.text import Text
 
-from .entry import Case, Entry
-from .runner import Outcome, kernel_name
+from .entry import Entry, kernel_name
+from .runner import Digests, Outcome
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "not run"
+# What these show does not depend on there being a GPU.
+NEED_NO_GPU = ("compile", "recorded")
 
 
 class Status(IntEnum):
     EQUAL = 0
     FAILED = 1
     BAD_USAGE = 2
-    NO_GPU = 3  # nothing failed, but no compiled kernel ran
+    INCOMPLETE = 3  # nothing failed, but not everything was checked on a GPU
+
+
+class Key(NamedTuple):
+    entry: str
+    case: str
+    check: str
+
+
+def verdict(outcome: Outcome) -> str:
+    return FAILED if outcome.problems else SKIPPED if outcome.skipped else PASSED
 
 
 @dataclass
 class Report:
-    """`selected` holds the cases asked for under each entry's name, whether or not this machine can run them."""
+    """`outcomes` has every check that was asked for, whether or not this machine can run it."""
 
     entries: Mapping[str, Entry]
-    selected: Mapping[str, Sequence[Case]]
-    gpu: str | None
-    outcomes: defaultdict[str, list[Outcome]] = field(default_factory=lambda: defaultdict(list))
+    machine: Mapping[str, str] | None  # None without a GPU
+    manifest: str | None = None
+    outcomes: dict[Key, Outcome] = field(default_factory=dict)
+    digests: dict[tuple[str, str], Digests] = field(default_factory=dict)
 
-    def _counts(self, name: str) -> tuple[int, int, int]:
-        """Cases that were equal, that failed, and that did not run."""
-        ran, failed = len(self.outcomes[name]), sum(bool(outcome.problems) for outcome in self.outcomes[name])
-        return ran - failed, failed, len(self.selected[name]) - ran
+    def command(self, key: Key) -> str:
+        """What repeats one check."""
+        manifest = ["--manifest", self.manifest] if self.manifest else []
+        options = [*manifest, "--only", f"{key.entry}/{key.case}", "--checks", key.check]
+        return shlex.join(["megatron-gdp", "determinism", "check", *options])
 
-    def _never_launched(self, name: str) -> list[str]:
-        """Kernels that an entry lists in vain: all of its cases passed, and none launched them."""
-        entry = self.entries[name]
-        if self._counts(name)[0] < len(entry.cases):
-            return []
-        launched = {kernel for outcome in self.outcomes[name] for kernel in outcome.launched}
-        return [kernel.fn.__name__ for kernel in entry.kernels if kernel_name(kernel) not in launched]
+    def add(self, key: Key, outcome: Outcome) -> Outcome:
+        """An entry's last comparison also fails if all of them passed without launching one of its kernels."""
+        self.outcomes[key] = outcome
+        entry = self.entries[key.entry]
+        every = [self.outcomes.get(key._replace(case=case.name)) for case in entry.cases]
+        if key.check == "reference" and all(each and verdict(each) == PASSED for each in every):
+            launched = {kernel for each in every if each for kernel in each.launched}
+            if missing := [name for name in map(kernel_name, entry.kernels) if name not in launched]:
+                self.outcomes[key] = Outcome([f"no case launches {', '.join(missing)}"])
+        return self.outcomes[key]
 
-    def _verdict(self, name: str) -> Text:
-        equal, failed, _ = self._counts(name)
-        if failed:
-            return Text("FAILED", "bold red")
-        if missing := self._never_launched(name):
-            return Text(f"FAILED: no case launches {', '.join(missing)}", "bold red")
-        if self.gpu:
-            return Text("equal", "green")
-        return Text("interpreter only" if equal else "not checked", "yellow")
+    def _simulated(self, key: Key) -> bool:
+        return self.machine is None and key.check not in NEED_NO_GPU
+
+    def _status(self, keys: Iterable[Key]) -> Status:
+        verdicts = {key: verdict(self.outcomes[key]) for key in keys}
+        if FAILED in verdicts.values():
+            return Status.FAILED
+        return (
+            Status.INCOMPLETE if SKIPPED in verdicts.values() or any(map(self._simulated, verdicts)) else Status.EQUAL
+        )
 
     @property
     def status(self) -> Status:
-        if any(self._counts(name)[1] or self._never_launched(name) for name in self.selected):
-            return Status.FAILED
-        return Status.EQUAL if self.gpu else Status.NO_GPU
+        return self._status(self.outcomes)
 
-    def table(self) -> Table:
-        table = Table("entry", "equal", "failed", "not run", "verdict", box=None)
-        for name in self.selected:
-            table.add_row(Text(name), *map(str, self._counts(name)), self._verdict(name))
+    def _grouped(self, by: str) -> dict[str, list[Key]]:
+        groups = defaultdict(list)
+        for key in self.outcomes:
+            groups[getattr(key, by)].append(key)
+        return groups
+
+    def _counts(self, keys: Iterable[Key]) -> list[int]:
+        counts = Counter(verdict(self.outcomes[key]) for key in keys)
+        return [counts[PASSED], counts[FAILED], counts[SKIPPED]]
+
+    def table(self, by: str) -> Table:
+        """A row for each "entry" or for each "check"."""
+        table = Table(by, PASSED, FAILED, SKIPPED, "verdict", box=None)
+        for name, keys in self._grouped(by).items():
+            counts, status = self._counts(keys), self._status(keys)
+            partly = "not checked" if not counts[0] else "CPU only" if any(map(self._simulated, keys)) else "incomplete"
+            words = {Status.FAILED: ("FAILED", "bold red"), Status.EQUAL: (PASSED, "green")}
+            table.add_row(Text(name), *map(str, counts), Text(*words.get(status, (partly, "yellow"))))
         return table
 
     def summary(self) -> str:
-        equal, failed, not_run = map(sum, zip(*map(self._counts, self.selected), strict=True))
-        where = f"on {self.gpu}" if self.gpu else "in Triton's interpreter"
+        passed, failed, _ = self._counts(self.outcomes)
+        where = f"on {self.machine['gpu']}" if self.machine else "without a GPU"
         lines = [
-            f"{equal} cases equal and {failed} failed {where}.",
+            f"{passed} checks passed and {failed} failed {where}.",
             "Bytes were compared, signed zeros included, except that any NaN equals any NaN.",
         ]
-        if not self.gpu:
+        if any(map(self._simulated, self.outcomes)):
             lines.append(
-                f"NOT CHECKED: there is no GPU, so no kernel was compiled and {not_run} cases did not run. "
-                "The interpreter checks the kernels' logic with the references' own arithmetic."
+                "NOT CHECKED: any compiled kernel's results. Kernels ran in Triton's interpreter, which tests their "
+                "logic with the references' own arithmetic, and whole models ran on the references."
             )
+        reasons = defaultdict(list)
+        for key, outcome in self.outcomes.items():
+            if verdict(outcome) == SKIPPED:
+                reasons[outcome.skipped].append(key)
+        for reason, keys in reasons.items():
+            cases = dict.fromkeys(f"{key.entry}/{key.case}" for key in keys)
+            which = ", ".join(cases) if len(cases) <= 3 else f"{len(cases)} cases"
+            lines.append(f"NOT CHECKED: {', '.join(dict.fromkeys(key.check for key in keys))} for {which}: {reason}.")
         return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        results = [
+            key._asdict()
+            | {"verdict": verdict(outcome), "on_gpu": self.machine is not None, "problems": list(outcome.problems)}
+            | {"reason": outcome.skipped, "command": self.command(key)}
+            for key, outcome in self.outcomes.items()
+        ]
+        return {"status": int(self.status), "machine": self.machine, "results": results}
+
+    def as_junit(self) -> ElementTree.ElementTree:
+        """A suite for each entry. What passed only on a CPU says so in its name."""
+        root = ElementTree.Element("testsuites", name="determinism")
+        for entry, keys in self._grouped("entry").items():
+            _, failed, skipped = map(str, self._counts(keys))
+            suite = ElementTree.SubElement(
+                root, "testsuite", name=entry, tests=str(len(keys)), failures=failed, skipped=skipped
+            )
+            for key in keys:
+                outcome, name = self.outcomes[key], f"{key.case}: {key.check}{' (CPU only)' * self._simulated(key)}"
+                test = ElementTree.SubElement(suite, "testcase", classname=entry, name=name)
+                if outcome.problems:
+                    text = re.sub(r"[\x00-\x08\x0b-\x1f]", "", "\n".join([*outcome.problems, self.command(key)]))
+                    ElementTree.SubElement(test, "failure", message=text.partition("\n")[0]).text = text
+                elif outcome.skipped:
+                    ElementTree.SubElement(test, "skipped", message=outcome.skipped)
+        return ElementTree.ElementTree(root)

@@ -1,95 +1,84 @@
-"""Run one case through a kernel and its reference, in this process."""
+"""Run one case's checks in this process."""
 
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from ..ops.arithmetic import backend
 from ..ops.arithmetic.interpreter import interpreting
-from .compare import differences, named_tensors
-from .entry import Case, Entry
+from . import invariance
+from .compare import digest, short_hash
+from .entry import FIRST_CHECK, Case, Entry
+from .trial import Trial
+
+# Steps that only take digests: of the kernel's run, and of the reference's under the tensor-core model.
+DIGEST, REPRODUCE = "digest", "reproduce"
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Of all arguments before a run, and of each tensor after it."""
+
+    inputs: str
+    tensors: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.inputs} {short_hash(str(dict(self.tensors)))}"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A case passed if it has no `problems`. `launched` names those of the entry's kernels that ran."""
+    """A check passed if it has no `problems` and was not `skipped`. `launched` names the entry's kernels that ran."""
 
-    problems: Sequence[str]
+    problems: Sequence[str] = ()
     launched: frozenset[str] = frozenset()
+    skipped: str | None = None  # why
+    digests: Digests | None = None
 
 
-def kernel_name(kernel: Any) -> str:
-    return f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+def failure() -> Outcome:
+    """For the exception that is being handled."""
+    return Outcome([traceback.format_exc(limit=-4).rstrip()])
 
 
-@contextmanager
-def _poisoned_allocations() -> Iterator[None]:
-    """torch.empty gives NaN or the largest integer, so an unwritten element cannot be right by luck."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*deterministic.*")
-            yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: digest(tensor) for name, tensor in tensors.items()}
 
 
-@contextmanager
-def _launches(kernels: Sequence[Any]) -> Iterator[set[str]]:
-    launched: set[str] = set()
-
-    def note(kernel: Any, /, *args: Any, **options: Any) -> None:
-        launched.add(kernel_name(kernel))
-
-    for kernel in kernels:
-        kernel.add_pre_run_hook(partial(note, kernel))
-    try:
-        yield launched
-    finally:
-        for kernel in kernels:
-            kernel.pre_run_hooks.pop()
+def _step(trial: Trial, step: str, inputs: str) -> Outcome:
+    if step == REPRODUCE:
+        with patch.object(backend, "interpreted", True), trial.poisoned():
+            return Outcome(digests=Digests(inputs, _digests(trial.call(trial.entry.reference, trial.arguments))))
+    if step == DIGEST:
+        return Outcome(digests=Digests(inputs, _digests(trial.first)))
+    problems = invariance.CHECKS.get(step, Trial.against_reference)(trial)
+    return Outcome(problems, frozenset(trial.launched))
 
 
-def _arguments(case: Case, device: torch.device) -> tuple[Any, ...]:
-    torch.manual_seed(0)
-    return case.arguments(device)
+def run_steps(entry: Entry, case: Case, device: torch.device, steps: Sequence[str]) -> Iterator[Outcome]:
+    """An outcome for each step, all from one build of the arguments. On a CPU the kernels are interpreted."""
+    trial, inputs = None, ""
+    for step in steps:
+        interpreted = device.type != "cuda" and entry.kind == "kernel" and step != REPRODUCE
+        try:
+            with interpreting() if interpreted else nullcontext():
+                if trial is None:
+                    trial = Trial(entry, case, device, repeats=any(step in invariance.CHECKS for step in steps))
+                    if DIGEST in steps or REPRODUCE in steps:
+                        inputs = short_hash(str(_digests(trial.tensors)))
+                outcome = _step(trial, step, inputs)
+        except Exception:
+            outcome, trial = failure(), None
+        yield outcome
 
 
-def _argument_tensors(arguments: tuple[Any, ...]) -> dict[str, Tensor]:
-    """A view brings the tensor that it was cut from, which shows any write beside it."""
-    tensors = dict(named_tensors(arguments, "arguments"))
-    return tensors | {
-        f"the buffer around {name}": tensor._base
-        for name, tensor in tensors.items()
-        if tensor._base is not None and tensor._base.numel() > tensor.numel()
-    }
-
-
-def _compare(entry: Entry, case: Case, device: torch.device) -> Outcome:
-    ours, theirs = _arguments(case, device), _arguments(case, device)
-    got, expected = _argument_tensors(ours), _argument_tensors(theirs)
-    if unequal := differences(got, expected):
-        return Outcome([f"the case built other arguments the second time; {line}" for line in unequal])
-    with _launches(entry.kernels) as launched:
-        got.update(named_tensors(entry.run(*ours), "result"))
-    with _launches(entry.kernels) as launched_by_reference:
-        expected.update(named_tensors(entry.reference(*theirs), "result"))
-    problems = [f"the reference launched {name}" for name in sorted(launched_by_reference)]
-    return Outcome(problems + differences(got, expected), frozenset(launched))
-
-
-def run_case(entry: Entry, case: Case, device: torch.device) -> Outcome:
-    """Compare results, and every tensor among the arguments afterwards. On a CPU the kernel is interpreted."""
-    try:
-        with _poisoned_allocations(), nullcontext() if device.type == "cuda" else interpreting():
-            return _compare(entry, case, device)
-    except Exception:
-        return Outcome([traceback.format_exc(limit=-4).rstrip()])
+def run_case(entry: Entry, case: Case, device: torch.device, check: str | None = None) -> Outcome:
+    """One check, by default the comparison with the reference."""
+    if check not in (None, *FIRST_CHECK.values(), *invariance.CHECKS):
+        raise ValueError(f"check is {check!r}; expected None or one of {', '.join(invariance.CHECKS)}")
+    return next(run_steps(entry, case, device, [check or FIRST_CHECK[entry.kind]]))

@@ -13,21 +13,27 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Lost:
-    """Stands for the result of a job that took its process with it."""
+    """Stands for a result that took its process with it."""
 
     reason: str
 
 
-def _serve(work: Callable[[Any], tuple[Any, bool]], pipe: Connection) -> None:
+type Work[Job, Result] = Callable[[Job], tuple[Result, bool] | Iterator[tuple[Result, bool]]]
+
+
+def _serve(work: Work[Any, Any], pipe: Connection) -> None:
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            pipe.send(work(pipe.recv()))
+            done = work(pipe.recv())
+            for message in [done] if isinstance(done, tuple) else done:
+                pipe.send(message)
+            pipe.send(None)
 
 
 class Worker[Job, Result]:
-    """Runs `work` in a process of its own. `work` returns a result, and whether the process is fit for another job."""
+    """Runs `work` in a process of its own. It returns or yields results, each with whether the process can go on."""
 
-    def __init__(self, work: Callable[[Job], tuple[Result, bool]], timeout: float) -> None:
+    def __init__(self, work: Work[Job, Result], timeout: float) -> None:
         self._work, self._timeout = work, timeout
         self._running: tuple[BaseProcess, Connection] | None = None
 
@@ -40,17 +46,25 @@ class Worker[Job, Result]:
         return process, pipe
 
     def run(self, job: Job) -> Result | Lost:
+        return self.results(job)[-1]
+
+    def results(self, job: Job) -> list[Result | Lost]:
+        """The results that came before the job ended, one way or another. The timeout applies to each."""
         process, pipe = self._running = self._running or self._start()
+        results: list[Result | Lost] = []
+        late, fit = Lost(f"it was stopped after {self._timeout:g} s"), True
         try:
             pipe.send(job)
-            late = Lost(f"it was stopped after {self._timeout:g} s")
-            result, fit = pipe.recv() if pipe.poll(self._timeout) else (late, False)
+            while fit and (message := pipe.recv() if pipe.poll(self._timeout) else (late, False)):
+                result, fit = message
+                results.append(result)
         except (EOFError, ConnectionError):
             process.join()
-            result, fit = Lost(f"its process ended with status {process.exitcode}"), False
+            results.append(Lost(f"its process ended with status {process.exitcode}"))
+            fit = False
         if not fit:
             self.stop()
-        return result
+        return results
 
     def stop(self) -> None:
         """End the process. The next job starts another."""
@@ -60,13 +74,13 @@ class Worker[Job, Result]:
 
 
 def run_jobs[Job, Result](
-    work: Callable[[Job], tuple[Result, bool]], jobs: Iterable[Job], processes: int, timeout: float
-) -> Iterator[tuple[Job, Result | Lost]]:
+    work: Work[Job, Result], jobs: Iterable[Job], processes: int, timeout: float
+) -> Iterator[tuple[Job, list[Result | Lost]]]:
     """Spread the jobs over workers and yield the results as they come."""
     workers: dict[int, Worker[Job, Result]] = {}
 
-    def run(job: Job) -> tuple[Job, Result | Lost]:
-        return job, workers.setdefault(threading.get_ident(), Worker(work, timeout)).run(job)
+    def run(job: Job) -> tuple[Job, list[Result | Lost]]:
+        return job, workers.setdefault(threading.get_ident(), Worker(work, timeout)).results(job)
 
     threads = ThreadPoolExecutor(processes)
     try:

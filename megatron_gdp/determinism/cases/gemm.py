@@ -50,6 +50,15 @@ def _views(
     return a, weight.T, out, bias[0], _inside_nan(_random(rows, columns, dtype, device), margin, step)
 
 
+def _portable(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+    """Drawn as integers on the CPU, where neither the chip nor a maths library has a say. The result is fp32."""
+    a, weight = (
+        (torch.randint(-127, 128, (count, depth)) * (1 << torch.randint(12, (count, depth))) / 1024).to(device, dtype)
+        for count in (rows, columns)
+    )
+    return a, weight.T, torch.zeros(rows, columns, device=device), None, None
+
+
 def _partials(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
     partials = _random(rows, columns, dtype, device)
     partials[:, 0] = -0.0
@@ -70,6 +79,8 @@ ENTRIES = [
             Case("weight gradient", partial(_weight_gradient, 528, 48, 77)),
             Case("no tokens", partial(_weight_gradient, 16, 32, 0)),
             Case("fp32", partial(_views, 67, 35, 250, FP32, 3, 1)),
+            Case("portable decode", partial(_portable, 3, 1024, 4096, BF16), gpu_only=True, portable=True),
+            Case("portable prefill", partial(_portable, 130, 256, 1024, FP16), gpu_only=True, portable=True),
             Case("decode in_proj", partial(_forward, 1, 12416, 1024, False), gpu_only=True),
             Case("decode out_proj", partial(_forward, 32, 1024, 2048, True), gpu_only=True),
             Case("decode head", partial(_forward, 32, 131072, 1024, False), gpu_only=True),

@@ -1,39 +1,84 @@
+import json
 import operator
 import os
+import shlex
 import time
 from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+from megatron_gdp.cli import main
 from megatron_gdp.determinism import check
 from megatron_gdp.determinism.command import Check
 from megatron_gdp.determinism.runner import Outcome
-from megatron_gdp.determinism.workers import Lost, run_jobs
+from megatron_gdp.determinism.workers import Lost, Worker, run_jobs
 
 
 def test_check_says_what_it_ran(device, capsys):
-    status = Check(only=("arithmetic.operators",), workers=1).run()
+    status = Check(only=("arithmetic.operators",), checks=("reference", "graph"), workers=1).run()
     printed = capsys.readouterr().out
     if device.type == "cuda":
-        assert status == 0 and "2 cases equal and 0 failed" in printed
+        assert status == 0 and "4 checks passed and 0 failed" in printed
     else:
-        assert status == 3 and "1 cases equal and 0 failed" in printed
-        assert "NOT CHECKED" in printed and "1 cases did not run" in printed
+        assert status == 3 and "1 checks passed and 0 failed without a GPU" in printed
+        assert "NOT CHECKED: reference for arithmetic.operators/large" in printed and "NOT CHECKED: graph" in printed
 
 
-@pytest.mark.parametrize("result", [Outcome(["result[0]: it differs"]), Lost("result[0]: it differs")])
-def test_a_failure_is_named_and_sets_the_status(result, monkeypatch, capsys):
-    monkeypatch.setattr(check, "run_jobs", lambda work, jobs, *_: ((job, result) for job in jobs))
-    assert Check(only=("arithmetic.log/sample",)).run() == 1
-    assert "FAILED arithmetic.log/sample: result[0]: it differs" in capsys.readouterr().out
+def test_a_failure_reaches_every_report_with_a_command_that_repeats_it(user_manifest, in_process, tmp_path, capsys):
+    source = user_manifest(("(x + 1) * 2", "(x + 1) * 2 + (x == 1)"), ('"second"', '"all ones"'))
+    paths = {"json": tmp_path / "results.json", "junit": tmp_path / "results.xml"}
+    assert Check(source, checks=("reference", "poison", "recorded"), **paths).run() == 1
+    problem = "result: 64 of 64 elements differ, first at [0]: kernel 4.0 (0x40800000), reference 5.0 (0x40a00000)"
+    printed = capsys.readouterr().out
+    assert f"FAILED scale/all ones (reference): {problem}, 2097152 ulps apart" in printed
+
+    results = json.loads(paths["json"].read_text())["results"]
+    [failed] = [result for result in results if result["verdict"] == "failed"]
+    assert {result["verdict"] for result in results if result["check"] == "recorded"} == {"not run"}
+    suite = ElementTree.parse(paths["junit"]).find("testsuite")
+    assert [problem in each.text for each in suite.iter("failure")] == [True] and suite.get("failures") == "1"
+    assert len(list(suite.iter("skipped"))) == int(suite.get("skipped")) > 0
+
+    assert f"repeat with: {failed['command']}" in printed
+    assert main(shlex.split(failed["command"])[1:]) == 1
+    assert "0 checks passed and 1 failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("crashing", "verdicts"),
+    [("poison", ["passed", "failed", "passed", "passed"]), ("reference", ["failed", *3 * ["not run"]])],
+)
+def test_a_crash_in_one_check_keeps_the_others(user_manifest, machine, monkeypatch, tmp_path, crashing, verdicts):
+    def run_jobs(work, jobs, *_):
+        for job in jobs:
+            survived = job.steps.index(crashing) if crashing in job.steps else None
+            yield job, [Outcome() for _ in job.steps[:survived]] + [Lost("it crashed")] * (survived is not None)
+
+    monkeypatch.setattr(check, "run_jobs", run_jobs)
+    checks, path = ("reference", "poison", "load", "graph"), tmp_path / "results.json"
+    assert Check(user_manifest(), only=("first",), checks=checks, json=path).run() == 1
+    assert [result["verdict"] for result in json.loads(path.read_text())["results"]] == verdicts
+
+
+def test_bits_that_depend_on_the_process(user_manifest, capsys):
+    source = user_manifest(("    return out", "    return out + __import__('os').getpid()"))
+    assert Check(source, only=("first",), checks=("processes",), workers=1).run() == 1
+    assert "(processes): result: other bits in another process" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         (Check(only=("arithmetic", "nothing")), "--only 'nothing' matches no case"),
+        (Check(only=("arithmetic.log",), checks=("models",)), "--checks models applies to none"),
         (Check(workers=0), "--workers is 0"),
         (Check(timeout=-1), "--timeout is -1"),
+        (Check(json=Path("no/such/folder.json")), "--json is no/such/folder.json"),
+        (Check(manifest="absent.py"), "absent.py is no file"),
+        (Check(manifest="absent"), "absent cannot be imported"),
+        (Check(manifest="math"), "math.ENTRIES is None"),
     ],
 )
 def test_bad_usage(command, message, capsys):
@@ -41,11 +86,17 @@ def test_bad_usage(command, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_crash_loses_only_its_own_job():
+def test_a_crash_loses_only_its_own_job_and_keeps_the_results_before_it():
     unfit, fit, crash = partial(tuple, [1, False]), partial(tuple, [2, True]), partial(os._exit, 7)
-    results = [result for _, result in run_jobs(operator.call, [fit, crash, unfit, fit], 1, 600)]
-    assert results == [2, Lost("its process ended with status 7"), 1, 2]
+    jobs = [partial(map, operator.call, steps) for steps in ([fit, fit], [fit, crash, fit], [unfit, fit], [fit])]
+    results = [results for _, results in run_jobs(operator.call, jobs, 1, 600)]
+    assert results == [[2, 2], [2, Lost("its process ended with status 7")], [1], [2]]
+
+
+def test_a_worker_takes_a_function_with_one_result():
+    worker = Worker(tuple, 600)
+    assert [worker.run([1, True]), worker.run([2, False])] == [1, 2]
 
 
 def test_a_hang_is_stopped():
-    assert list(run_jobs(time.sleep, [600], 1, 0.1)) == [(600, Lost("it was stopped after 0.1 s"))]
+    assert list(run_jobs(time.sleep, [600], 1, 0.1)) == [(600, [Lost("it was stopped after 0.1 s")])]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import megatron_gdp
 from megatron_gdp.determinism import manifest
-from megatron_gdp.determinism.runner import kernel_name
+from megatron_gdp.determinism.entry import kernel_name
 
 PACKAGE = Path(megatron_gdp.__file__).parent
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from megatron_gdp.determinism import manifest
-from megatron_gdp.determinism.compare import difference
+from megatron_gdp.determinism.compare import difference, digest
 from megatron_gdp.determinism.entry import Case
-from megatron_gdp.determinism.report import Report, Status
+from megatron_gdp.determinism.report import Key, Report, Status
 from megatron_gdp.determinism.runner import run_case
 
 SOUND = replace(manifest.entries()["arithmetic.exp2"], cases=[Case("ones", lambda d: (torch.ones(1024, device=d),))])
@@ -33,7 +33,7 @@ def test_one_bit_of_a_result(device):
     assert problems(device) == []
     assert problems(device, run=lambda x: flip(SOUND.run(x), 700)) == [
         "result: 1 of 1024 elements differ, first at [700]: "
-        "kernel 2.000000238418579 (0x40000001), reference 2.0 (0x40000000)"
+        "kernel 2.000000238418579 (0x40000001), reference 2.0 (0x40000000), 1 ulp apart"
     ]
 
 
@@ -88,8 +88,8 @@ def test_an_exception_is_a_failure(device):
 @pytest.mark.parametrize(("run", "status"), [(SOUND.run, Status.EQUAL), (SOUND.reference, Status.FAILED)])
 def test_an_entry_must_launch_its_kernels(device, run, status):
     entry = replace(SOUND, run=run)
-    report = Report({entry.name: entry}, {entry.name: entry.cases}, gpu="a GPU")
-    report.outcomes[entry.name].append(run_case(entry, entry.cases[0], device))
+    report = Report({entry.name: entry}, {"gpu": "a GPU"})
+    report.add(Key(entry.name, "ones", "reference"), run_case(entry, entry.cases[0], device))
     assert report.status == status
 
 
@@ -99,6 +99,24 @@ def test_zeros_differ_by_sign_and_nans_do_not(device, dtype):
     assert "kernel -0.0 (0x80" in difference(-zero, zero)
     assert difference(nan, zero) and difference(zero, nan)
     assert difference(-nan, nan) is None
+    assert digest(-zero) != digest(zero) != digest(nan) == digest(-nan)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_ulps_count_the_values_between(device, dtype):
+    one, zero = (torch.tensor(value, dtype=dtype, device=device) for value in (1.0, 0.0))
+    least = torch.nextafter(zero, one)
+    assert difference(-one - 3 * torch.finfo(dtype).eps, -one).endswith(", 3 ulps apart")
+    assert difference(-least, least).endswith(", 2 ulps apart")
+
+
+def test_a_digest_sees_order_shape_and_every_bit_but_not_strides_or_the_device(device):
+    x = torch.randn(4, 6, device=device)
+    assert digest(x) == digest(x.T.contiguous().T) == digest(x.cpu())
+    changed = [x.flip(0), x.view(6, 4), x.view(torch.int32), x[:0], -x]
+    changed += [(x.view(torch.int32) ^ 1 << bit).view(x.dtype) for bit in range(31)]
+    assert len(set(map(digest, [x, *changed]))) == len(changed) + 1
+    assert digest(torch.arange(5, device=device)) == "c049a1e973130e5a"  # or else recorded evidence is void
 
 
 def test_dtype_shape_integers_and_strides(device):

@@ -1,0 +1,245 @@
+"""Hashes of the code that an entry runs: every function and constant that it reaches, and nothing else.
+
+Functions count by their syntax trees without docstrings, and constants by their values. Of a class, or of a module that
+is passed around, only those members count whose names the reached code mentions. Other libraries count by name.
+"""
+
+import ast
+import copy
+import dataclasses
+import dis
+import functools
+import importlib
+import importlib.util
+import inspect
+import linecache
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.runtime import KernelInterface
+
+from ..ops.arithmetic import assembler
+from ..ops.arithmetic.launch import launch
+from .compare import digest, short_hash
+from .entry import Entry, kernel_name
+
+type Definition = ast.FunctionDef | ast.Lambda
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, tl.dtype)
+_SPECIAL_METHODS = {"__init__", "__post_init__", "__call__", "__getitem__", "__iter__", "__len__", "__enter__"}
+_CALLED_BY_TORCH = {"forward", "backward"}
+_ABSENT = object()
+
+
+@functools.cache
+def _definitions(text: str) -> list[Definition]:
+    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _chains(node: ast.AST) -> Iterator[list[str]]:
+    """Every `a.b.c` that is read."""
+    chain: list[str] = []
+    while isinstance(node, ast.Attribute):
+        chain, node = [node.attr, *chain], node.value
+    if isinstance(node, ast.Name):
+        yield [node.id, *chain]
+        return
+    if chain:
+        yield ["", *chain]
+    for child in ast.iter_child_nodes(node):
+        yield from _chains(child)
+
+
+def _spelled(node: Any) -> str:
+    """Unlike ast.dump and ast.unparse, the same in every Python: what is empty is left out."""
+    if isinstance(node, list):
+        return " ".join(filter(None, map(_spelled, node)))
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return f"f({_spelled([part for part in node.values if getattr(part, 'value', None) != ''])})"
+    if isinstance(node, ast.AST):
+        fields = (f"{name}=[{text}]" for name, value in ast.iter_fields(node) if (text := _spelled(value)))
+        return f"{type(node).__name__}({', '.join(fields)})"
+    return "" if node is None else str(node)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    text: str
+    chains: list[list[str]]
+    imports: list[ast.ImportFrom]
+    local: set[str]
+
+
+@functools.cache
+def _read(code: CodeType, filename: str) -> _Code:
+    """Lambdas that share a line count together."""
+    nodes = [
+        copy.deepcopy(node)
+        for node in _definitions("".join(linecache.getlines(filename)))
+        if getattr(node, "name", "<lambda>") == code.co_name
+        and min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
+    ]
+    if not nodes:
+        raise ValueError(f"the source of {code.co_qualname} is not in {filename}, so it cannot be hashed")
+    inside = [part for node in nodes for part in ast.walk(node)]
+    for part in inside:
+        if isinstance(part, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(part) is not None:
+            del part.body[0]
+    codes = list(_codes(code))
+    read = {step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "LOAD_GLOBAL"}
+    return _Code(
+        _spelled(nodes),
+        [chain for node in nodes for chain in _chains(node)],
+        [part for part in inside if isinstance(part, ast.ImportFrom)],
+        {name for each in codes for name in each.co_varnames + each.co_cellvars} - read,
+    )
+
+
+class _Walk:
+    """Writes down, in a fixed order, all that can be reached from some values."""
+
+    def __init__(self, packages: set[str]) -> None:
+        self.lines: list[str] = []
+        self._packages = packages
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._mentioned = _SPECIAL_METHODS | _CALLED_BY_TORCH
+        self._members: list[dict[str, Any]] = []  # of classes and modules, until something mentions them
+
+    def _owns(self, module: str | None) -> bool:
+        package = (module or "builtins").partition(".")[0]
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        installed = package in sys.stdlib_module_names or package in ("torch", "triton") or "-packages" in file
+        return package in self._packages or (bool(file) and not installed)
+
+    def finish(self) -> str:
+        while due := [(table, name) for table in self._members for name in sorted(self._mentioned & set(table))]:
+            for table, name in due:
+                self.visit(name, table.pop(name))
+        return short_hash("\n".join(self.lines))
+
+    def visit(self, label: str, value: Any) -> None:
+        self.lines.append(label)
+        if isinstance(value, _PLAIN) and not isinstance(value, Enum):
+            self.lines.append(repr(value))
+            if isinstance(value, str):
+                self._mentioned.add(value)  # for getattr
+        elif isinstance(value, FunctionType | type | ModuleType):
+            self._named(value)
+        else:
+            for part in self._parts(value):
+                self.visit(*part)
+
+    def _parts(self, value: Any) -> Iterable[tuple[str, Any]]:
+        match value:
+            case Enum() | tl.constexpr():
+                return [("value", value.value)]
+            case KernelInterface():
+                return [(name, getattr(value, name)) for name in ("fn", "configs", "values") if hasattr(value, name)]
+            case functools.partial():
+                return [("partial", (value.func, value.args, value.keywords))]
+            case MethodType():
+                return [("method", (value.__func__, value.__self__))]
+            case property():
+                return [("property", value.fget)]
+            case functools.cached_property():
+                return [("property", value.func)]
+            case re.Pattern():
+                return [("pattern", value.pattern)]
+            case torch.Tensor():
+                return [("tensor", digest(value))]
+            case Mapping():
+                return [(f"mapping of {len(value)}", tuple(value.items()))]
+            case set() | frozenset():
+                return [("set", sorted(value, key=repr))]
+            case tuple() | list():
+                return [("type", type(value)), *((f"{at} of {len(value)}", item) for at, item in enumerate(value))]
+        if hasattr(value, "__wrapped__"):
+            return [("wrapped", value.__wrapped__)]
+        if id(value) in self._seen:
+            return [("again", self._seen[id(value)][0])]
+        if self._owns(type(value).__module__) or type(value).__name__ == "Config":  # an autotuner's
+            self._seen[id(value)] = len(self._seen), value
+            slots = {name: getattr(value, name) for name in getattr(value, "__slots__", ())}
+            return [("type", type(value)), *sorted((getattr(value, "__dict__", {}) | slots).items())]
+        return [("foreign", getattr(value, "__name__", None))]
+
+    def _named(self, value: Any) -> None:
+        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        if hasattr(value, "__wrapped__") and isinstance(value, FunctionType):
+            self.visit("wrapped", value.__wrapped__)
+        elif not self._owns(module):
+            self.lines.append(f"{str(module).partition('.')[0]} {value.__name__}")
+        elif id(value) in self._seen:
+            self.lines.append(f"again {self._seen[id(value)][0]}")
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            if isinstance(value, FunctionType):
+                self._function(value)
+            else:
+                self._namespace(value)
+
+    def _namespace(self, value: type | ModuleType) -> None:
+        if isinstance(value, type):
+            self.visit("bases", value.__bases__)
+            self.visit("fields", (list(inspect.get_annotations(value)), getattr(value, "_field_defaults", None)))
+            self.visit("members", dict(getattr(value, "__members__", {})))
+        self._members.append({name: member for name, member in vars(value).items() if not _is_generated(member)})
+
+    def _function(self, function: FunctionType) -> None:
+        code = _read(function.__code__, function.__code__.co_filename)
+        self.lines.append(code.text)
+        self.visit("defaults", (function.__defaults__, function.__kwdefaults__))
+        scope = {name: value for name, value in function.__globals__.items() if name not in code.local}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope |= {name: cell.cell_contents for name, cell in cells}
+        for node in code.imports:
+            name = importlib.util.resolve_name("." * node.level + (node.module or ""), scope["__package__"])
+            if self._owns(name):
+                module = __import__(name, fromlist=[alias.name for alias in node.names])
+                scope |= {alias.asname or alias.name: getattr(module, alias.name) for alias in node.names}
+        for first, *rest in code.chains:
+            value = _ABSENT if first.startswith("__") else scope.get(first, _ABSENT)
+            while rest and isinstance(value, ModuleType) and self._owns(value.__name__):
+                value = getattr(value, rest.pop(0), _ABSENT)
+            self._mentioned.update(rest)
+            if value is not _ABSENT:
+                self.visit(first, value)
+        if function is launch:
+            self.visit("assembler", assembler._make_cubin)  # Triton calls it for every kernel that `launch` compiles
+
+
+def _is_generated(member: Any) -> bool:
+    """Dataclasses and named tuples have methods without source, which differ from one Python to the next."""
+    function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
+    return function is not None and function.__code__.co_filename.startswith("<")
+
+
+def _hash(entry: Entry, roots: Any) -> str:
+    walk = _Walk({name.partition(".")[0] for name in (__name__, *map(kernel_name, entry.kernels), *entry.covers)})
+    walk.visit("roots", roots)
+    return walk.finish()
+
+
+def source_hash(entry: Entry) -> str:
+    """Of the kernels, their launchers with their settings, and the reference."""
+    return _hash(entry, (tuple(entry.kernels), entry.run, entry.reference))
+
+
+def cases_hash(entry: Entry) -> str:
+    """Of the code that builds the arguments."""
+    return _hash(entry, [(case.name, case.arguments) for case in entry.cases])
