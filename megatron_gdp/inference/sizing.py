@@ -24,7 +24,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -> tuple[int, int]:
-    """A generous estimate of what a step allocates, in its warm-up and again in a graph: for its rows, and each slot."""
+    """Generous estimates of what a step allocates, in its warm-up and again in a graph: for its rows, and a slot."""
     widest = max(len(module.weight) for module in model.modules() if isinstance(module, Linear))
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
     partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)

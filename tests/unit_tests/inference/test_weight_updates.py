@@ -31,7 +31,8 @@ def tokens_and_logprobs(llm, request):
 
 @pytest.fixture
 def fresh(make_llm, own_model):
-    return lambda prompts, params: make_llm(own_model, prefix_caching=False).generate(prompts, params)
+    """The results of a new engine on the weights as they are now."""
+    return lambda *requests: make_llm(own_model, prefix_caching=False, max_context=512).generate(*requests)
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -78,6 +79,20 @@ def test_a_prefill_across_an_update_leaves_nothing_in_the_cache(make_llm, own_mo
     [wanted] = fresh([prompt(200)], SHORT)
     assert tokens_and_logprobs(llm, request) == (wanted.token_ids, wanted.logprobs)
     same(llm.generate([prompt(200)], SHORT), [wanted])
+
+
+def test_a_request_that_resumes_across_an_update_adds_no_mixed_page(make_llm, own_model, fresh, same, prompt):
+    llm = make_llm(own_model, max_tokens_per_step=64, max_context=512)
+    request = llm.add_request(prompt(330), LONG)
+    while not llm.step():
+        pass
+    llm.release()
+    llm.step()
+    update(own_model)
+    tokens_and_logprobs(llm, request)
+    assert llm.stats.cached_pages == 0
+    llm.generate([prompt(200)], SHORT)
+    same(llm.generate([prompt(330)], SHORT), fresh([prompt(330)], SHORT))
 
 
 def test_a_stream_sees_an_update_between_two_of_its_deltas(make_llm, own_model, fresh, prompt):
