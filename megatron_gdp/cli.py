@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import tyro
 
 from .data.command import PrepareData
-from .determinism.command import Check
+from .determinism.command import Determinism
 
 BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
@@ -58,8 +58,8 @@ class Generate:
     """Guess tokens ahead. The text stays the same."""
     num_speculative_tokens: int = 3
     """Drafts in each step."""
-    max_context: int = 8192
-    """The most tokens that prompt and output may hold together."""
+    max_context: int | None = None
+    """The most tokens that prompt and output may hold together. Default: 8192, or the model's limit if lower."""
 
     def run(self) -> int:
         # Imported here so that --help does not wait for PyTorch.
@@ -112,19 +112,6 @@ class Convert:
             return _refuse(error)
         print(f"Wrote the {written} checkpoint {self.target}")
         return 0
-
-
-@dataclass(frozen=True)
-class Determinism:
-    """Check that the kernels give the bits of their references."""
-
-    # tyro makes subcommands only from a union, so the second member is a hidden one.
-    command: Annotated[Check, tyro.conf.subcommand("check")] | Annotated[None, tyro.conf.Suppress]
-    """What to do."""
-
-    def run(self) -> int:
-        assert self.command is not None
-        return self.command.run()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
