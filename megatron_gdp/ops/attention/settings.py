@@ -16,10 +16,10 @@ class Launch(NamedTuple):
         return {"num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
 
 
-PREFILL = {64: Launch(64, 4, 3), 128: Launch(128, 8, 3), 256: Launch(64, 4, 2)}
-STEP = {64: Launch(16, 2, 3), 128: Launch(16, 4, 3), 256: Launch(16, 4, 2)}
-QUERY_GRADIENTS = {64: Launch(64, 4, 3), 128: Launch(128, 8, 2), 256: Launch(64, 4, 2, others=32)}
-KEY_GRADIENTS = {64: Launch(64, 4, 3), 128: Launch(128, 8, 2, others=32), 256: Launch(64, 8, 1, others=16)}
+PREFILL = {64: Launch(64, 4, 3, 168), 128: Launch(128, 8, 3), 256: Launch(128, 8, 2)}
+STEP = {64: Launch(16, 2, 3), 128: Launch(16, 2, 3), 256: Launch(16, 4, 3)}
+QUERY_GRADIENTS = {64: Launch(64, 4, 3), 128: Launch(64, 4, 2), 256: Launch(128, 8, 2, others=32)}
+KEY_GRADIENTS = {64: Launch(64, 4, 3, 168, 32), 128: Launch(64, 4, 2, others=32), 256: Launch(32, 4, 2, others=32)}
 
 # A step spreads each sequence's splits over enough programs to reach STEP_PROGRAMS, and over no fewer than
 # FEWEST_LANES, so that one long sequence among many short ones does not hold the step up.

@@ -17,7 +17,7 @@ from .layout import AttentionShape, Heads
 from .softmax import LOWEST_TOP, SPLIT_PAGES
 from .tiles import PAGE_TOKENS, all_spaced, load_heads, spaced, store_heads
 
-MERGED_AT_ONCE = tl.constexpr(8)
+MERGED_AT_ONCE = tl.constexpr(4)
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def step(
     parts = tuple(out.new_empty(groups, splits, rows, size, dtype=torch.float32) for size in (1, 1, shape.head_tile))
 
     chosen = settings.choose(settings.STEP, shape.head_tile)
-    tile = max(chosen.rows, min(triton.next_power_of_2(rows), 16 * chosen.warps))
+    tile = chosen.rows * (1 if rows <= chosen.rows else 2)
     programs = groups * triton.cdiv(rows, tile)
     lanes = min(splits, max(settings.FEWEST_LANES, settings.STEP_PROGRAMS // max(programs, 1)))
     arguments = (segments, q, k, v, pages, parts, width, scale * eager.LOG2_E, shape, max_step, tile)

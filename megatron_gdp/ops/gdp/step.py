@@ -170,12 +170,11 @@ def step_kernel(
         loaded = load_chunk(q, k, prepared, request, base, at, head, S, RING)
         state = tl.load(states + home + offsets, mask=inside & (base > 0), other=0.0)
         for index in tl.static_range((RING + C - 1) // C):
-            first, current = base + index * C, loaded
-            if RING > (index + 1) * C:
-                # The next chunk's inputs arrive while this one's are used.
-                at += requests * S.heads
-                loaded = load_chunk(q, k, prepared, request, first + C, at, head, S, RING)
+            first = base + index * C
             if index == 0 or first < end:
+                current = loaded
+                if index > 0:
+                    current = load_chunk(q, k, prepared, request, first, at + index * requests * S.heads, head, S, RING)
                 mixing, keys = current[0], current[4]
                 residuals = replay(state.to(keys.dtype), current, v, out, first - position, channels, S)
                 if RING >= (index + 1) * C:

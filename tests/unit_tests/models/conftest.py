@@ -1,8 +1,13 @@
+import sys
+
 import pytest
 import torch
 import transformers
 
 from megatron_gdp.ops.batch import Batch
+
+# Where flash-linear-attention is installed, transformers would run it even on the CPU and in fp32.
+sys.modules["fla"] = None
 
 SIZES = {
     "vocab_size": 300,
