@@ -1,5 +1,5 @@
 # Every target sets up .venv by itself. Pass PYTHON=<interpreter> to use an environment as it is, with no network.
-.PHONY: demo test lint setup
+.PHONY: demo test verify lint setup
 
 ifndef PYTHON
 PYTHON := .venv/bin/python
@@ -13,6 +13,10 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 $(PYTEST_ARGS)
+	@$(PYTHON) -m megatron_gdp determinism verify || echo "The tests passed. Stale or missing evidence does not fail them."
+
+verify: setup
+	$(PYTHON) -m megatron_gdp determinism verify
 
 lint: setup
 	$(PYTHON) -m ruff check .

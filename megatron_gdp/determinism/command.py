@@ -13,12 +13,14 @@ import tyro
 
 if TYPE_CHECKING:
     from .check import Run
+    from .diff import Comparison
 
 BAD_USAGE = 2
 SECONDS_BETWEEN_SAVES = 2.0
 
 Guarantee = Literal["reference", "settings", "batch", "graph", "load", "poison", "processes", "repeat", "models"]
 GUARANTEES = get_args(Guarantee)
+ModelPath = Literal["training", "batched", "prefill", "chunked", "verify", "decode"]
 
 
 def _check_writable(option: str, path: Path | None) -> None:
@@ -26,18 +28,15 @@ def _check_writable(option: str, path: Path | None) -> None:
         raise ValueError(f"{option} is {path}; expected a file in a folder that exists and can be written")
 
 
-@dataclass(frozen=True)
+def _saying(text: str, status: int) -> Callable[[], int]:
+    def work() -> int:
+        print(text)
+        return status
+
+    return work
+
+
 class _Command:
-    manifest: str | None = None
-    """Your own ENTRIES in place of the package's: a Python file or a module's name."""
-    evidence: Path | None = None
-    """The evidence file. Default: the package's, or NAME.evidence.json beside your manifest."""
-
-    def _evidence_path(self) -> Path:
-        from .manifest import evidence_path
-
-        return self.evidence or evidence_path(self.manifest)
-
     def _prepare(self) -> Callable[[], int]:
         """Check the options and return the work."""
         raise NotImplementedError
@@ -52,7 +51,20 @@ class _Command:
 
 
 @dataclass(frozen=True)
-class _Running(_Command):
+class _OfManifest(_Command):
+    manifest: str | None = None
+    """Your own ENTRIES in place of the package's: a Python file or a module's name."""
+    evidence: Path | None = None
+    """The evidence file. Default: the package's, or NAME.evidence.json beside your manifest."""
+
+    def _evidence_path(self) -> Path:
+        from .manifest import evidence_path
+
+        return self.evidence or evidence_path(self.manifest)
+
+
+@dataclass(frozen=True)
+class _Running(_OfManifest):
     only: tuple[str, ...] = ()
     """Run only the cases whose "entry/case" contains one of these."""
     workers: int | None = None
@@ -156,7 +168,7 @@ class Record(_Running):
 
 
 @dataclass(frozen=True)
-class Merge(_Command):
+class Merge(_OfManifest):
     """Add evidence that was recorded elsewhere, entry by entry. Later files win."""
 
     files: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="FILE ...")] = ()
@@ -175,17 +187,12 @@ class Merge(_Command):
         kept = {name: record for name, record in total.items() if name in entries}
         if not kept:
             raise ValueError(f"the evidence is for {', '.join(total)}; the manifest has none of them. Pass --manifest")
-
-        def work() -> int:
-            evidence.write(path, kept)
-            print(f"{path} holds {len(kept)} entries; {len(total) - len(kept)} that the manifest lacks were left out.")
-            return 0
-
-        return work
+        evidence.write(path, kept)
+        return _saying(f"{path} holds {len(kept)} entries; left out {len(total) - len(kept)} not in the manifest.", 0)
 
 
 @dataclass(frozen=True)
-class Verify(_Command):
+class Verify(_OfManifest):
     """Check, without a GPU, that every kernel is listed and has evidence for today's code.
 
     Exits with 0 if so, 1 for anything unlisted, stale, failed or without evidence, 2 for bad usage, and 3 if the
@@ -194,32 +201,71 @@ class Verify(_Command):
 
     checks: tuple[Guarantee, ...] = ()
     """The checks that the evidence must hold. Default: all."""
+    scan: tuple[Path, ...] = ()
+    """Files and folders whose kernels must be listed. Default: the package, or the files of your manifest's kernels."""
 
     def _prepare(self) -> Callable[[], int]:
         from . import evidence, manifest
+        from .scan import gaps
         from .verify import verify
 
         path, entries = self._evidence_path(), manifest.entries(self.manifest)
-        status, lines = verify(entries, evidence.read(path), self.checks or GUARANTEES, [])
+        unlisted = gaps(entries, self.scan or manifest.sources(self.manifest))
+        status, lines = verify(entries, evidence.read(path), self.checks or GUARANTEES, unlisted)
         if not lines:
             raise ValueError(f"--checks {' '.join(self.checks)} applies to no entry")
         if not path.exists():
             lines.append(f"There is no evidence: {path} does not exist.")
         if status:
             lines.append("`megatron-gdp determinism record` records evidence on a GPU.")
+        return _saying("\n".join(lines), status)
 
-        def work() -> int:
-            print("\n".join(lines))
-            return status
 
-        return work
+@dataclass(frozen=True)
+class Diff(_Command):
+    """Run a model along two paths, and name the first layer and op whose bits differ. Exits with 1 if there is one."""
+
+    model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A checkpoint, a Hugging Face folder or name, or FILE.py:FUNCTION, which returns a Comparison of your own."""
+    prompt: str = "The quick brown fox jumps over the lazy dog, and the lazy dog does not mind in the least."
+    """The text to run."""
+    token_ids: tuple[int, ...] = ()
+    """In place of the prompt."""
+    paths: tuple[ModelPath, ModelPath] = ("training", "decode")
+    """Alone or batched in the training forward; from a cache at once, or 23, 4 or 1 tokens at a time."""
+
+    def _comparison(self) -> "Comparison":
+        from .diff import Comparison
+        from .manifest import load_module
+
+        file, _, name = self.model.rpartition(":")
+        if file.endswith(".py"):
+            function = getattr(load_module(file), name, None)
+            if not isinstance(comparison := function() if callable(function) else function, Comparison):
+                raise ValueError(f"{self.model} gives {type(comparison).__name__}; expected a Comparison")
+            return comparison
+        from ..models import load_checkpoint
+        from .paths import compare_paths
+
+        model, tokenizer = load_checkpoint(self.model)
+        if self.token_ids:
+            return compare_paths(model, self.token_ids, *self.paths)
+        if tokenizer is None:
+            raise ValueError(f"{self.model} has no tokenizer for --prompt; pass --token-ids")
+        return compare_paths(model, tokenizer.encode(self.prompt), *self.paths)
+
+    def _prepare(self) -> Callable[[], int]:
+        from .diff import first_difference
+
+        finding = first_difference(self._comparison())
+        return _saying(str(finding), int(finding.layer is not None))
 
 
 @dataclass(frozen=True)
 class Determinism:
     """Check that the kernels give the bits of their references."""
 
-    command: Check | Record | Merge | Verify
+    command: Check | Record | Merge | Verify | Diff
     """What to do."""
 
     def run(self) -> int:

@@ -52,13 +52,13 @@ def map_tensors(change: Callable[[str, Tensor], Tensor], value: Any, name: str) 
     return value
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits_of(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_BITS[tensor.element_size()])
 
 
 def _show(element: Tensor) -> str:
     size = element.element_size()
-    return f"{element.item()!r} (0x{int(_bits(element)) % 256**size:0{2 * size}x})"
+    return f"{element.item()!r} (0x{int(bits_of(element)) % 256**size:0{2 * size}x})"
 
 
 def _layout(tensor: Tensor) -> str:
@@ -69,7 +69,7 @@ def _distance(got: Tensor, expected: Tensor) -> str:
     if not got.is_floating_point() or got.isnan() or expected.isnan():
         return ""
     sign = 1 << (8 * got.element_size() - 1)
-    first, second = (bits if bits >= 0 else -(bits + sign) for bits in (int(_bits(got)), int(_bits(expected))))
+    first, second = (bits if bits >= 0 else -(bits + sign) for bits in (int(bits_of(got)), int(bits_of(expected))))
     ulps = abs(first - second)
     return f", {ulps} ulp{'s' * (ulps != 1)} apart"
 
@@ -83,7 +83,7 @@ def difference(got: Tensor, expected: Tensor, sides: Sides = KERNEL_AND_REFERENC
         return f"{sides[0]} {_layout(got)}, {sides[1]} {_layout(expected)}"
     if got.is_complex():
         got, expected = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, expected))
-    differs = (_bits(got) != _bits(expected)) & ~(got.isnan() & expected.isnan())
+    differs = (bits_of(got) != bits_of(expected)) & ~(got.isnan() & expected.isnan())
     if not differs.any():
         return None
     first = differs.flatten().view(torch.uint8).argmax().cpu()
@@ -114,7 +114,7 @@ def digest(tensor: Tensor) -> str:
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for number, piece in enumerate(tensor.detach().flatten().split(_DIGEST_PIECE)):
         words = torch.arange(len(piece), device=tensor.device).add_(number * _DIGEST_PIECE + 1).mul_(_ODD[0])
-        words += _bits(piece).long().masked_fill(piece.isnan(), -1)
+        words += bits_of(piece).long().masked_fill(piece.isnan(), -1)
         for odd in _ODD[1:]:
             words.mul_(odd).bitwise_xor_(words >> 32 & 0xFFFFFFFF)
         total += words.sum()

@@ -71,13 +71,14 @@ def _hazards(kernel: Any) -> Iterator[str]:
 
 def compile_case(entry: Entry, case: Case, capabilities: Sequence[int] = tuple(SHARED_MEMORY)) -> Outcome:
     """The launcher's own choice is compiled for each chip, and the forced settings for the one they are tuned for."""
-    problems, unfit = [], []
+    problems: list[str] = []
+    unfit: list[str] = []
     try:
         arguments = build_arguments(case, torch.device("cpu"))
     except Exception:
         return failure()
     for capability in capabilities:
-        forced = [setting.force for setting in entry.settings_for(case) if capability == TUNED_FOR]
+        forced: list[Any] = [setting.force for setting in entry.settings_for(case) if capability == TUNED_FOR]
         with _compiling(capability) as compiled:
             for force in [nullcontext, *forced]:
                 try:

@@ -18,12 +18,15 @@ class Batching:
     A name also stands for every tensor inside it. Without `segments`, every row is a sequence of its own.
     """
 
-    rows: Sequence[str]  # one row for each token
+    rows: Sequence[str]  # one row, or equally many, for each token
     segments: str | None = None  # the segment table that groups the rows
-    sequences: Sequence[str] = ()  # one row for each segment
+    sequences: Sequence[str] = ()  # one row for each segment, whose slot is its place in the table
     state: Sequence[str] = ()  # found by slot, so that the order of the batch leaves it as it is
     axes: Mapping[str, int] = field(default_factory=dict)  # where the rows are not the first axis
     rebuild: Callable[..., tuple[Any, ...]] | None = None  # renews arguments that were derived from the others
+
+
+ROW_BY_ROW = Batching(["arguments", "result"])  # every tensor has a row for each independent item
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops.batch import Column
-from .compare import map_tensors, named_tensors
+from .bounds import stray_accesses
+from .compare import bits_of, map_tensors, named_tensors
 from .entry import Batching
 from .trial import Trial, storage_bytes
 
@@ -47,20 +48,29 @@ def _within(name: str, names: Sequence[str]) -> bool:
     return any(re.match(rf"{re.escape(outer)}($|[\[.])", name) for outer in names)
 
 
-def _regrouped(trial: Trial, batching: Batching, how: str, chosen: Tensor, whole: bool) -> list[str]:
+def _take(tensor: Tensor, axis: int, index: Tensor, parts: int) -> Tensor:
+    """Some of the equal parts of an axis: a token may have several rows."""
+    split = tensor.detach().unflatten(axis, (parts, tensor.shape[axis] // parts))
+    return split.index_select(axis, index.to(tensor.device)).flatten(axis, axis + 1)
+
+
+def _regrouped(trial: Trial, batching: Batching, how: str, chosen: Tensor, count: int) -> list[str]:
     """Run the `chosen` sequences, moved to the front of their own tensors so that strides and alignment stay."""
     trial.reset()
-    rows = chosen
+    rows, total = chosen, count
     if batching.segments:
-        table = trial.tensors[batching.segments].cpu()[chosen]
+        table = trial.tensors[batching.segments].cpu()
+        table, total = table[chosen], int(table[:, Column.COUNT].sum())
         starts, counts = table[:, Column.START], table[:, Column.COUNT]
-        rows = torch.cat([torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)])
+        rows = torch.cat([torch.arange(start, start + size) for start, size in zip(starts, counts, strict=True)])
         starts.copy_(counts.cumsum(0) - counts)
+        if batching.sequences:
+            table[:, Column.SLOT] = torch.arange(len(table))
 
     def pick(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
-            name: tensor.index_select(batching.axes.get(name, 0), index.to(tensor.device))
-            for names, index in ((batching.rows, rows), (batching.sequences, chosen))
+            name: _take(tensor, batching.axes.get(name, 0), index, parts)
+            for names, index, parts in ((batching.rows, rows, total), (batching.sequences, chosen, count))
             for name, tensor in tensors.items()
             if _within(name, names)
         }
@@ -69,16 +79,17 @@ def _regrouped(trial: Trial, batching: Batching, how: str, chosen: Tensor, whole
         if name not in moved:
             return tensor
         axis = batching.axes.get(name, 0)
-        front = tensor.narrow(axis, 0, moved[name].shape[axis])
+        front = tensor.detach().narrow(axis, 0, moved[name].shape[axis])
         # A launcher may rely on a tensor that was dense being so still.
-        return moved[name] if tensor.is_contiguous() else front.copy_(moved[name])
+        dense = tensor.is_contiguous() and not front.is_contiguous()
+        return (moved[name] if dense else front.copy_(moved[name])).requires_grad_(tensor.requires_grad)
 
     moved, expected = pick(trial.tensors), pick(trial.first)
     if not expected:
         raise ValueError(f"the entry's Batching names {batching.rows}; the tensors are {', '.join(trial.first)}")
     if batching.segments:
         moved[batching.segments] = table.to(trial.device)
-    if whole:
+    if len(chosen) == count:
         expected |= {name: tensor for name, tensor in trial.first.items() if _within(name, batching.state)}
     arguments = map_tensors(move, trial.arguments, "arguments")
     with trial.poisoned():
@@ -88,16 +99,14 @@ def _regrouped(trial: Trial, batching: Batching, how: str, chosen: Tensor, whole
 
 def batch(trial: Trial) -> list[str]:
     """A sequence gives the same bits in other rows, among other neighbours and alone."""
-    batching = trial.case.batch or trial.entry.batch
-    assert batching is not None
+    if (batching := trial.case.batch or trial.entry.batch) is None:
+        raise ValueError(f"entry {trial.entry.name!r} has batch=None; expected a Batching")
     counted = batching.segments or next((name for name in trial.tensors if _within(name, batching.rows)), None)
     if counted not in trial.tensors:
         raise ValueError(f"the entry's Batching names no argument; the tensors are {', '.join(trial.tensors)}")
     count = trial.tensors[counted].shape[batching.axes.get(counted, 0)]
     return [
-        problem
-        for how, chosen in _regroupings(count)
-        for problem in _regrouped(trial, batching, how, chosen, whole=len(chosen) == count)
+        problem for how, chosen in _regroupings(count) for problem in _regrouped(trial, batching, how, chosen, count)
     ]
 
 
@@ -109,30 +118,39 @@ class _HugeAllocations(TorchFunctionMode):
         return result
 
 
+def _elements(tensor: Tensor) -> Tensor:
+    """Its bits, with each element that it broadcasts only once."""
+    return bits_of(tensor)[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def poison(trial: Trial) -> list[str]:
-    """Every argument lies between guards of NaN, and new tensors hold other rubbish than in the first run."""
+    """Around and between the arguments' elements lies NaN, and new tensors hold other rubbish than in the first run."""
     trial.reset()
     buffers: dict[int, tuple[str, Tensor]] = {}
 
     def guard(name: str, tensor: Tensor) -> Tensor:
-        memory = storage_bytes(tensor)
+        memory = tensor.untyped_storage()
         if memory.data_ptr() not in buffers:
-            guarded = torch.nn.functional.pad(memory, (GUARD_BYTES, GUARD_BYTES), value=NAN_BYTE)
-            buffers[memory.data_ptr()] = name, guarded
-        storage = buffers[memory.data_ptr()][1].untyped_storage()
+            size = memory.nbytes() + 2 * GUARD_BYTES
+            buffers[memory.data_ptr()] = name, tensor.new_full((size,), NAN_BYTE, dtype=torch.uint8)
         offset = GUARD_BYTES // tensor.element_size() + tensor.storage_offset()
-        placed = tensor.new_empty(0).set_(storage, offset, tensor.shape, tensor.stride())
+        placed = tensor.new_empty(0)
+        placed.set_(buffers[memory.data_ptr()][1].untyped_storage(), offset, tensor.shape, tensor.stride())
+        _elements(placed).copy_(_elements(tensor))
         return placed.requires_grad_(tensor.requires_grad)
 
     arguments = map_tensors(guard, trial.arguments, "arguments")
-    with _HugeAllocations():
+    inner = {
+        buffer.data_ptr(): range(buffer.data_ptr() + GUARD_BYTES, buffer.data_ptr() + len(buffer) - GUARD_BYTES)
+        for _, buffer in buffers.values()
+    }
+    with _HugeAllocations(), stray_accesses(inner) as strays:
         result = trial.entry.run(*arguments)
     got = dict([*named_tensors(arguments, "arguments"), *named_tensors(result, "result")])
-    return trial.changes("with poisoned buffers", got, {name: trial.first[name] for name in got}) + [
-        f"it wrote outside {name}"
-        for name, buffer in buffers.values()
-        if (torch.cat([buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]]) != NAN_BYTE).any()
-    ]
+    problems = sorted(strays) + trial.changes("with poisoned buffers", got, {name: trial.first[name] for name in got})
+    for _, tensor in named_tensors(arguments, "arguments"):
+        _elements(tensor).fill_(-1)  # every byte NAN_BYTE
+    return problems + [f"it wrote outside {name}" for name, buffer in buffers.values() if (buffer != NAN_BYTE).any()]
 
 
 def load(trial: Trial) -> list[str]:

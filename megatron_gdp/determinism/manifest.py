@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from . import cases
-from .entry import FIRST_CHECK, Entry
+from .entry import FIRST_CHECK, Entry, kernel_function
 
 
 def load_module(source: str) -> ModuleType:
@@ -62,6 +63,14 @@ def entries(source: str | None = None) -> Mapping[str, Entry]:
             _check(entry)
             found[entry.name] = entry
     return found
+
+
+def sources(source: str | None) -> list[Path]:
+    """The code that a manifest answers for: the package, or a user's module and the files of its kernels."""
+    if source is None:
+        return [Path(__file__).parents[1]]
+    functions = [kernel_function(kernel).fn for entry in entries(source).values() for kernel in entry.kernels]
+    return [Path(inspect.getfile(each)) for each in (load_module(source), *functions)]
 
 
 def evidence_path(source: str | None) -> Path:

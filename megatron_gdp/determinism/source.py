@@ -17,6 +17,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -63,6 +64,13 @@ def _chains(node: ast.AST) -> Iterator[list[str]]:
         yield from _chains(child)
 
 
+def _without_docstrings[Node: ast.AST](tree: Node) -> Node:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return tree
+
+
 def _spelled(node: Any) -> str:
     """Unlike ast.dump and ast.unparse, the same in every Python: what is empty is left out."""
     if isinstance(node, list):
@@ -89,7 +97,7 @@ class _Code:
 def _read(code: CodeType, filename: str) -> _Code:
     """Lambdas that share a line count together."""
     nodes = [
-        copy.deepcopy(node)
+        _without_docstrings(copy.deepcopy(node))
         for node in _definitions("".join(linecache.getlines(filename)))
         if getattr(node, "name", "<lambda>") == code.co_name
         and min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
@@ -97,9 +105,6 @@ def _read(code: CodeType, filename: str) -> _Code:
     if not nodes:
         raise ValueError(f"the source of {code.co_qualname} is not in {filename}, so it cannot be hashed")
     inside = [part for node in nodes for part in ast.walk(node)]
-    for part in inside:
-        if isinstance(part, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(part) is not None:
-            del part.body[0]
     codes = list(_codes(code))
     read = {step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "LOAD_GLOBAL"}
     return _Code(
@@ -115,6 +120,7 @@ class _Walk:
 
     def __init__(self, packages: set[str]) -> None:
         self.lines: list[str] = []
+        self.functions: set[str] = set()
         self._packages = packages
         self._seen: dict[int, tuple[int, Any]] = {}
         self._mentioned = _SPECIAL_METHODS | _CALLED_BY_TORCH
@@ -126,11 +132,10 @@ class _Walk:
         installed = package in sys.stdlib_module_names or package in ("torch", "triton") or "-packages" in file
         return package in self._packages or (bool(file) and not installed)
 
-    def finish(self) -> str:
+    def finish(self) -> None:
         while due := [(table, name) for table in self._members for name in sorted(self._mentioned & set(table))]:
             for table, name in due:
                 self.visit(name, table.pop(name))
-        return short_hash("\n".join(self.lines))
 
     def visit(self, label: str, value: Any) -> None:
         self.lines.append(label)
@@ -181,7 +186,7 @@ class _Walk:
     def _named(self, value: Any) -> None:
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__
         if hasattr(value, "__wrapped__") and isinstance(value, FunctionType):
-            self.visit("wrapped", value.__wrapped__)
+            self.visit("wrapped", vars(value)["__wrapped__"])
         elif not self._owns(module):
             self.lines.append(f"{str(module).partition('.')[0]} {value.__name__}")
         elif id(value) in self._seen:
@@ -203,6 +208,7 @@ class _Walk:
     def _function(self, function: FunctionType) -> None:
         code = _read(function.__code__, function.__code__.co_filename)
         self.lines.append(code.text)
+        self.functions.add(f"{function.__module__}.{function.__qualname__}".replace(".<locals>", ""))
         self.visit("defaults", (function.__defaults__, function.__kwdefaults__))
         scope = {name: value for name, value in function.__globals__.items() if name not in code.local}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -229,17 +235,40 @@ def _is_generated(member: Any) -> bool:
     return function is not None and function.__code__.co_filename.startswith("<")
 
 
-def _hash(entry: Entry, roots: Any) -> str:
+def _walk(entry: Entry, roots: Any) -> _Walk:
     walk = _Walk({name.partition(".")[0] for name in (__name__, *map(kernel_name, entry.kernels), *entry.covers)})
     walk.visit("roots", roots)
-    return walk.finish()
+    walk.finish()
+    return walk
+
+
+def _hash(entry: Entry, roots: Any) -> str:
+    return short_hash("\n".join(_walk(entry, roots).lines))
+
+
+@functools.cache
+def _package_hash() -> str:
+    package = Path(__file__).parents[1]
+    files = [file for file in sorted(package.rglob("*.py")) if file.parent.name not in ("determinism", "cases")]
+    files.append(Path(__file__).with_name("whole_models.py"))
+    return short_hash(_spelled([_without_docstrings(ast.parse(file.read_bytes())) for file in files]))
 
 
 def source_hash(entry: Entry) -> str:
-    """Of the kernels, their launchers with their settings, and the reference."""
-    return _hash(entry, (tuple(entry.kernels), entry.run, entry.reference))
+    """Of the kernels, their launchers with their settings, and the reference. A whole model uses the whole package."""
+    roots = (tuple(entry.kernels), entry.run, entry.reference)
+    return _hash(entry, (roots, _package_hash()) if entry.kind == "model" else roots)
 
 
 def cases_hash(entry: Entry) -> str:
     """Of the code that builds the arguments."""
     return _hash(entry, [(case.name, case.arguments) for case in entry.cases])
+
+
+def functions_of_references(entries: Iterable[Entry]) -> set[str]:
+    """The "module.function" of all that the kernels' references reach and their launchers do not."""
+    functions = set()
+    for entry in entries:
+        if entry.kind == "kernel":
+            functions |= _walk(entry, entry.reference).functions - _walk(entry, entry.run).functions
+    return functions

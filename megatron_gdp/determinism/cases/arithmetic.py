@@ -178,7 +178,10 @@ def _dot_arguments(
 
 UNARY_CASES = [
     Case("sample", lambda device: (_sample(4 * BLOCK, device),)),
-    *(Case(f"bits from 0x{first:08x}", partial(_piece, first), gpu_only=True, sweep=True) for first in range(0, 1 << 32, PIECE)),
+    *(
+        Case(f"bits from 0x{first:08x}", partial(_piece, first), gpu_only=True, sweep=True)
+        for first in range(0, 1 << 32, PIECE)
+    ),
 ]
 SUM_CASES = [
     *(

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.attention import PAGE_TOKENS, AttentionCache, AttentionShape, HeadNorm, rotary_steps, twins
+from ...ops.attention import PAGE_TOKENS, AttentionCache, AttentionShape, HeadNorm, rotary_steps, settings, twins
 from ...ops.attention.backward import key_gradients_kernel, query_gradients_kernel
 from ...ops.attention.layout import SPAN_TOKENS, Heads
 from ...ops.attention.prefill import prefill_kernel
 from ...ops.attention.rotate import rotate_backward_kernel, rotate_kernel
 from ...ops.attention.step import merge_kernel, split_kernel
 from ...ops.segments.reference import plan_spans
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry, Setting
+from ..forcing import choices, constants
 from .gdp import packed_segments
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -131,17 +132,48 @@ def _rotate_backward(shape: AttentionShape, dtype: torch.dtype, longest: int, de
     return segments, spans, heads, _heads(len(heads.q), shape, dtype, device), grads, *transforms, shape
 
 
-def _cases(suffix: str, arguments: Callable[..., tuple[Any, ...]], shapes: slice = slice(None)) -> list[Case]:
-    return [Case(name + suffix, partial(arguments, *sizes), gpu_only) for name, *sizes, gpu_only in SHAPES[shapes]]
+def _cases(
+    suffix: str, arguments: Callable[..., tuple[Any, ...]], shapes: slice = slice(None), batch: Batching | None = None
+) -> list[Case]:
+    return [
+        Case(name + suffix, partial(arguments, *sizes), gpu_only, batch=batch)
+        for name, *sizes, gpu_only in SHAPES[shapes]
+    ]
 
 
-def _entry(name: str, kernels: Sequence[Any], cases: Sequence[Case]) -> Entry:
+def _replanned(max_step: int, segments: Tensor, spans: Tensor | None, heads: Heads, *rest: Any) -> tuple[Any, ...]:
+    spans = None if spans is None else plan_spans(segments, len(heads.q), SPAN_TOKENS, max_step, 1)
+    return segments, spans, heads, *rest
+
+
+def _batching(max_step: int | None, *rows: str, **more: Any) -> Batching:
+    """`rows` are selectors among the arguments. With a `max_step`, the second argument holds the spans."""
+    rebuild = None if max_step is None else partial(_replanned, max_step)
+    return Batching([f"arguments{selector}" for selector in rows], "arguments[0]", rebuild=rebuild, **more)
+
+
+def _launches(cases: Sequence[str], *tables: dict[int, settings.Launch]) -> list[Setting]:
+    """Those of every head width, tried on a narrow head, which fits them all."""
+    return choices(settings, "choose", (launch for table in tables for launch in table.values()), cases)
+
+
+_PAGED = _batching(4, "[2][0]", "[2][1]", "[4]")
+_STORED = _batching(3, "[2]", "[3][0]", "[3][1]", state=["arguments[3][2]", "arguments[3][3]"])
+
+
+def _entry(name: str, kernels: Sequence[Any], cases: Sequence[Case], **more: Any) -> Entry:
     pair = getattr(twins, name)
-    return Entry(f"attention.{name}", kernels, pair.kernel, pair.reference, cases)
+    return Entry(f"attention.{name}", kernels, pair.kernel, pair.reference, cases, **more)
 
 
 ENTRIES = [
-    _entry("prefill", [prefill_kernel], _cases("", _whole) + _cases(" paged", _prefill)),
+    _entry(
+        "prefill",
+        [prefill_kernel],
+        _cases("", _whole) + _cases(" paged", _prefill, batch=_PAGED),
+        settings=_launches(["awkward-fp16", "800m paged"], settings.PREFILL),
+        batch=_batching(0, "[2]", "[4]", "[5]", axes={"arguments[5]": 1}),
+    ),
     _entry(
         "step",
         [split_kernel, merge_kernel],
@@ -151,18 +183,35 @@ ENTRIES = [
             *_cases(" widest verify", partial(_step, 8), slice(1, None)),
             Case("crowded", _crowded_step, gpu_only=True),
         ],
+        settings=[
+            *_launches(["small decode", "800m verify"], settings.STEP),
+            constants(settings, ["small decode", "800m verify"], STEP_PROGRAMS=1, FEWEST_LANES=1),
+        ],
+        batch=_batching(None, "[1][0]", "[1][1]", "[3]"),
     ),
-    _entry("backward", [query_gradients_kernel, key_gradients_kernel], _cases("", _backward)),
+    _entry(
+        "backward",
+        [query_gradients_kernel, key_gradients_kernel],
+        _cases("", _backward),
+        settings=_launches(["awkward-fp16"], settings.QUERY_GRADIENTS, settings.KEY_GRADIENTS),
+        batch=_batching(0, "[2]", "[3]", "[4]", "[5]", "[6]", axes={"arguments[4]": 1}),
+    ),
     _entry(
         "rotate",
         [rotate_kernel],
         [
-            *_cases("", _rotate),
+            *_cases("", _rotate, batch=_batching(0, "[2]", "[3]")),
             *_cases(" steps", partial(_store, True, False)),
             *_cases(" prefills", partial(_store, False, False), slice(2)),
             *_cases(" plain steps", partial(_store, True, True), slice(0, 3, 2)),
             *_cases(" plain prefills", partial(_store, False, True), slice(0, 3, 2)),
         ],
+        batch=_STORED,
     ),
-    _entry("rotate_backward", [rotate_backward_kernel], _cases("", _rotate_backward)),
+    _entry(
+        "rotate_backward",
+        [rotate_backward_kernel],
+        _cases("", _rotate_backward),
+        batch=_batching(0, "[2]", "[3]", "[4]"),
+    ),
 ]

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ...ops import convolution
+from ...ops.convolution import forward_kernel
 from ...ops.convolution.backward_kernel import activate_backward_kernel
 from ...ops.convolution.forward_kernel import activate_kernel
 from ...ops.convolution.layout import TAPS, Front, Weights, front
 from ...ops.gdp.layout import Geometry, Memory, Stream
 from ...ops.segments import plan_spans
-from ..entry import Case
+from ..entry import Batching, Case
+from ..forcing import constants
 from .gdp import (
     AWKWARD,
     BF16,
@@ -50,7 +52,7 @@ def sequences(shape: Geometry, dtype: torch.dtype, full: bool, device: torch.dev
 def there_and_back(
     side: str, segments: Tensor, projected: Tensor, weights: Weights, grads: Stream, shape: Geometry, at: Front
 ) -> tuple[Any, ...]:
-    blocks = plan_spans.reference(segments, len(projected), shape.block_tokens, 0, shape.chunk_tokens)
+    blocks = getattr(plan_spans, side)(segments, len(projected), shape.block_tokens, 0, shape.chunk_tokens)
     out, projected_grad = Stream(*map(torch.empty_like, grads)), torch.ones_like(projected)
     getattr(convolution.forward, side)(segments, blocks, projected, weights, out, None, None, 0, shape, at)
     return (
@@ -78,7 +80,8 @@ def steps_then_prefills(
     shape: Geometry,
     at: Front,
 ) -> None:
-    for blocks in (None, plan_spans.reference(segments, len(projected), shape.block_tokens, 4, shape.chunk_tokens)):
+    spans = getattr(plan_spans, side)(segments, len(projected), shape.block_tokens, 4, shape.chunk_tokens)
+    for blocks in (None, spans):
         getattr(convolution.forward, side)(segments, blocks, projected, weights, out, memory, history, 4, shape, at)
 
 
@@ -88,11 +91,17 @@ ENTRIES = [
         [activate_kernel, activate_backward_kernel],
         there_and_back,
         [Case(name, partial(sequences, shape, dtype, full), large) for name, shape, dtype, full, large in SHAPES],
+        batch=Batching(["arguments[1]", "arguments[3]", "result[0]", "result[1]"], "arguments[0]"),
     ),
     both_sides(
         "convolution_cached",
         [activate_kernel],
         steps_then_prefills,
         [Case(name, partial(cached, shape, dtype, full), large) for name, shape, dtype, full, large in SHAPES],
+        settings=[
+            constants(forward_kernel, ["awkward", "800m"], SPAN_SETTINGS=each, VERIFY_SETTINGS=each)
+            for each in (forward_kernel.SPAN_SETTINGS, forward_kernel.DECODE_SETTINGS, forward_kernel.VERIFY_SETTINGS)
+        ],
+        batch=Batching(["arguments[3]", "arguments[5]"], "arguments[0]", state=["arguments[1]", "arguments[2]"]),
     ),
 ]

@@ -30,5 +30,6 @@ ENTRIES = [
             Case("odd-offsets", partial(_arguments, [2**15 + 1, 2**15 + 2, 1, 7], torch.bfloat16)),
             Case("large", partial(_arguments, [2**24, 2**20 + 8, 64], torch.bfloat16), gpu_only=True),
         ],
+        capturable=False,  # `locate` uploads the addresses
     )
 ]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.batch import Batch
-from ...ops.gdp import twins
+from ...ops.gdp import settings, twins
 from ...ops.gdp.layout import Geometry, Memory, Stream, geometry
 from ...ops.gdp.pair_gradients import pair_gradients_kernel
 from ...ops.gdp.prepare import prepare_kernel
@@ -20,7 +20,8 @@ from ...ops.gdp.state_gradients import state_gradients_kernel
 from ...ops.gdp.step import mix_step_kernel, step_kernel
 from ...ops.segments import kernel as segment_kernels
 from ...ops.segments import plan_spans
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry, Setting
+from ..forcing import choices
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SMALL = geometry(2, 1, 32, 32, 3, False)
@@ -133,8 +134,24 @@ def prefill(
     getattr(twins.prefill, side)(segments, blocks, stream, out, memory, max_step, shape, 0.3)
 
 
-def both_sides(name: str, kernels: Sequence[Any], run: Callable[..., Any], cases: Sequence[Case]) -> Entry:
-    return Entry(name, kernels, partial(run, "kernel"), partial(run, "reference"), cases)
+def both_sides(name: str, kernels: Sequence[Any], run: Callable[..., Any], cases: Sequence[Case], **more: Any) -> Entry:
+    return Entry(name, kernels, partial(run, "kernel"), partial(run, "reference"), cases, **more)
+
+
+def settings_by_shape(*choosers: str) -> list[Setting]:
+    """What any shape is given, tried on the small one, which fits them all."""
+    values = {name: [getattr(settings, name)(shape) for _, shape, *_ in SHAPES] for name in choosers}
+    return [setting for name in choosers for setting in choices(settings, name, values[name], ["small"])]
+
+
+def settings_by_requests(case: str, shape: Geometry) -> list[Setting]:
+    values = {
+        name: [getattr(settings, name)(shape, 1 << power) for power in range(12)] for name in ("mix_step", "step")
+    }
+    return [setting for name in values for setting in choices(settings, name, values[name], [case])]
+
+
+FROM_MEMORY = Batching(["arguments[1]", "arguments[2]"], "arguments[0]", state=["arguments[3]"])
 
 
 ENTRIES = [
@@ -153,6 +170,12 @@ ENTRIES = [
         [prepare_kernel, scan_kernel, reverse_scan_kernel, pair_gradients_kernel, state_gradients_kernel],
         there_and_back,
         [Case(name, partial(sequences, shape, dtype, shape.precise), large) for name, shape, dtype, large in SHAPES],
+        settings=settings_by_shape("scan", "pair_gradients", "state_gradients"),
+        batch=Batching(
+            ["arguments[1]", "arguments[2]", "result[0]", "result[2][0]"],
+            "arguments[0]",
+            sequences=["arguments[3]", "arguments[4]", "result[1]", "result[2][1]"],
+        ),
     ),
     both_sides(
         "gdp_prefill",
@@ -162,6 +185,7 @@ ENTRIES = [
             Case("awkward-precise", partial(cached, AWKWARD, BF16, 4, 1)),
             Case("800m", partial(cached, LARGE, BF16, 4, 1), gpu_only=True),
         ],
+        batch=FROM_MEMORY,
     ),
     both_sides(
         "gdp_step",
@@ -173,5 +197,7 @@ ENTRIES = [
             Case("800m-verify", partial(cached, LARGE, BF16, 4, 34), gpu_only=True),
             Case("800m-verify-many", partial(cached, LARGE, BF16, 4, 125), gpu_only=True),
         ],
+        settings=settings_by_requests("small", SMALL) + settings_by_requests("800m-verify", LARGE),
+        batch=FROM_MEMORY,
     ),
 ]

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.gemm import kernel
 from ...ops.gemm.kernel import gemm_kernel, launch_gemm
 from ...ops.gemm.reference import gemm_reference
+from ...ops.gemm.tiles import GENERAL, TILES
 from ...ops.partial_sums import launch_sum_partials, sum_partials_kernel, sum_partials_reference
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry
+from ..forcing import choices
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EVERY_TILE = [GENERAL, *(tile for line in TILES for tile in line)]
 
 
 def _random(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -90,6 +94,8 @@ ENTRIES = [
             Case("training input gradient", partial(_input_gradient, 4301, 1024, 1024), gpu_only=True),
             Case("training weight gradient", partial(_weight_gradient, 12416, 1024, 333), gpu_only=True),
         ],
+        settings=choices(kernel, "tile_for", EVERY_TILE, ["few rows", "portable prefill"]),
+        batch=Batching(["arguments[0]", "arguments[2]", "arguments[4]"]),
     ),
     Entry(
         "sum_partials",

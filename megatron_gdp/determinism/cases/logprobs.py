@@ -14,7 +14,7 @@ from ...ops.logprobs.normalize import normalize, normalize_kernel
 from ...ops.logprobs.rank import rank, rank_kernel
 from ...ops.logprobs.reference import BLOCK, IGNORED_TARGET
 from ...ops.logprobs.summarize import summarize, summarize_kernel
-from ..entry import Case, Entry
+from ..entry import ROW_BY_ROW, Case, Entry
 
 Slice = tuple[Tensor, int, Tensor, Tensor | None]  # logits, the first token, targets, temperatures
 
@@ -76,14 +76,29 @@ def _cases(prepare: Callable[..., tuple[Any, ...]]) -> list[Case]:
 
 
 ENTRIES: list[Entry] = [
-    Entry("logprobs.summarize", [summarize_kernel], summarize, reference.summarize, _cases(_to_summarize)),
-    Entry("logprobs.normalize", [normalize_kernel], normalize, reference.normalize, _cases(_to_normalize)),
-    Entry("logprobs.rank", [rank_kernel], rank, reference.rank, _cases(_to_rank)),
+    Entry(
+        "logprobs.summarize",
+        [summarize_kernel],
+        summarize,
+        reference.summarize,
+        _cases(_to_summarize),
+        batch=ROW_BY_ROW,
+    ),
+    Entry(
+        "logprobs.normalize",
+        [normalize_kernel],
+        normalize,
+        reference.normalize,
+        _cases(_to_normalize),
+        batch=ROW_BY_ROW,
+    ),
+    Entry("logprobs.rank", [rank_kernel], rank, reference.rank, _cases(_to_rank), batch=ROW_BY_ROW),
     Entry(
         "logprobs.differentiate",
         [differentiate_kernel],
         differentiate,
         reference.differentiate,
         _cases(_to_differentiate),
+        batch=ROW_BY_ROW,
     ),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...ops.ngram import kernel, reference
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry
 
 
 def _arguments(lengths: list[int], alphabet: int, shortest: int, device: torch.device) -> tuple[Any, ...]:
@@ -27,5 +27,6 @@ ENTRIES = [
             Case("block-edges", partial(_arguments, [1024, 1025, 1026, 2100], 40, 2)),
             Case("long", partial(_arguments, [8192] * 32, 5, 1), gpu_only=True),
         ],
+        batch=Batching(["arguments[2]", "result"]),
     )
 ]

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.norm import backward, forward
 from ...ops.norm.backward import launch_norm_backward, norm_backward_kernel
 from ...ops.norm.forward import launch_norm_forward, norm_forward_kernel
 from ...ops.norm.reference import norm_backward_reference, norm_forward_reference
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry
+from ..forcing import constants
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,22 @@ def _cases(arguments: Callable[[_Shape, torch.device], tuple[Any, ...]]) -> list
 
 
 ENTRIES = [
-    Entry("norm.forward", [norm_forward_kernel], launch_norm_forward, norm_forward_reference, _cases(_forward)),
-    Entry("norm.backward", [norm_backward_kernel], launch_norm_backward, norm_backward_reference, _cases(_backward)),
+    Entry(
+        "norm.forward",
+        [norm_forward_kernel],
+        launch_norm_forward,
+        norm_forward_reference,
+        _cases(_forward),
+        settings=[constants(forward, ["plain", "norm first", "800m gated"], MANY_ROWS=rows) for rows in (0, math.inf)],
+        batch=Batching(["arguments[0]", "arguments[1]", "result"]),
+    ),
+    Entry(
+        "norm.backward",
+        [norm_backward_kernel],
+        launch_norm_backward,
+        norm_backward_reference,
+        _cases(_backward),
+        settings=[constants(backward, ["plain", "800m gated"], WIDEST_STAGED=0)],
+        batch=Batching(["arguments[0]", "arguments[1]", "arguments[2]", "arguments[4]", "result[0]"]),
+    ),
 ]

@@ -14,7 +14,7 @@ from ...ops.sampling.count import count_kernel
 from ...ops.sampling.cut import cut_kernel
 from ...ops.sampling.draw import draw_kernel
 from ...ops.sampling.survey import survey_kernel
-from ..entry import Case, Entry
+from ..entry import ROW_BY_ROW, Case, Entry
 
 Settings = tuple[float, int, float, float]  # temperature, top-k, top-p, min-p
 
@@ -72,5 +72,6 @@ ENTRIES: list[Entry] = [
             Case("awkward", _awkward),
             Case("800m", partial(_plain, 100, 131072), gpu_only=True),
         ],
+        batch=ROW_BY_ROW,
     )
 ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops.swiglu import kernels, reference
-from ..entry import Case, Entry
+from ..entry import ROW_BY_ROW, Case, Entry
 
 
 def _forward(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor]:
@@ -39,6 +39,7 @@ ENTRIES = [
         kernels.launch_swiglu_forward,
         reference.swiglu_forward_reference,
         _cases(_forward),
+        batch=ROW_BY_ROW,
     ),
     Entry(
         "swiglu.backward",
@@ -46,5 +47,6 @@ ENTRIES = [
         kernels.launch_swiglu_backward,
         reference.swiglu_backward_reference,
         _cases(_backward),
+        batch=ROW_BY_ROW,
     ),
 ]

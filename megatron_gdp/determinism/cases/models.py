@@ -1,0 +1,88 @@
+"""Whole models along every path, and the library calls that they make. Megatron is imported only when one runs."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..entry import Case, Entry
+
+BYTES = 256
+DRAFTERS = ("ngram", "scripted")
+
+
+def _late(name: str, *arguments: Any, **options: Any) -> Any:
+    return getattr(importlib.import_module("..whole_models", __package__), name)(*arguments, **options)
+
+
+def _model_and_prompts(preset: str, changes: dict[str, Any], device: torch.device) -> tuple[Any, ...]:
+    """The first prompt holds every token, so that an n-gram drafter always finds a match."""
+    prompts = [torch.randperm(BYTES), *(torch.randint(BYTES, (length,)) for length in (2, 63, 21))]
+    return _late("random_model", preset, changes), [prompt.tolist() for prompt in prompts]
+
+
+def _text(device: torch.device) -> tuple[Any, ...]:
+    flags = "--preset tiny --steps 3 --seq-length 96 --micro-batch-size 2 --global-batch-size 4 --split 100,0"
+    return torch.randint(ord("a"), ord("z") + 1, (4096,)), flags.split()
+
+
+def _repeated_tokens(rows: int, width: int, vocab_size: int, device: torch.device) -> tuple[Any, ...]:
+    """A few tokens take most of the rows, as in text, so that many gradients meet in one place."""
+    tokens = (torch.rand(rows, device=device) ** 8 * (vocab_size - 1)).long()
+    return torch.randn(vocab_size, width, device=device), tokens, torch.randn(rows, width, device=device)
+
+
+def _add_embedding_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    from ...layers.embedding import _add_rows
+
+    _add_rows(total, tokens, rows)
+
+
+MODELS = [
+    Case("tiny", partial(_model_and_prompts, "tiny", {})),
+    Case(
+        "800m layers",
+        partial(_model_and_prompts, "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}),
+        gpu_only=True,
+    ),
+]
+
+
+def _paths(name: str, run: Callable[..., Any], reference: str) -> Entry:
+    return Entry(f"model.{name}", [], run, partial(_late, reference), MODELS, kind="model")
+
+
+ENTRIES = [
+    _paths("training_forward", partial(_late, "packed_with_gradients"), "scored_alone"),
+    _paths("prefill", partial(_late, "prefilled_in_pieces"), "packed_with_gradients"),
+    _paths("decode", partial(_late, "decoded", drafter=None), "decoded_alone_and_scored"),
+    *(
+        _paths(f"drafter.{name}", partial(_late, "decoded", drafter=name), "decoded_alone_and_scored")
+        for name in DRAFTERS
+    ),
+    Entry(
+        "model.training_runs",
+        [],
+        partial(_late, "trained"),
+        partial(_late, "trained"),
+        [Case("tiny", _text)],
+        kind="model",
+        covers=["megatron_gdp.training.trainer.Trainer.__init__"],  # Megatron's optimizer
+    ),
+    Entry(
+        "library.embedding_gradient",
+        [],
+        _add_embedding_rows,
+        _add_embedding_rows,
+        [
+            Case("small", partial(_repeated_tokens, 3000, 24, 50)),
+            Case("800m", partial(_repeated_tokens, 16384, 1024, 131072), gpu_only=True),
+        ],
+        capturable=False,
+        kind="library",
+        covers=["megatron_gdp.layers.embedding._add_rows"],
+    ),
+]
