@@ -177,10 +177,12 @@ class Run:
         yield self._compiles, False
 
     def execute(self, workers: int, timeout: float, after_job: Callable[[], None]) -> None:
-        """Print each failure as it comes, then the tables."""
-        with self._progress:
-            for jobs, interpret in self._phases():
-                for _ in self._drain(jobs, interpret, workers, timeout):
-                    after_job()
-        self._console.print(self.report.table("entry"), "", self.report.table("check"), "")
-        self._console.print(self.report.summary(), soft_wrap=True)
+        """Print each failure as it comes, then the tables, even if the run is interrupted."""
+        try:
+            with self._progress:
+                for jobs, interpret in self._phases():
+                    for _ in self._drain(jobs, interpret, workers, timeout):
+                        after_job()
+        finally:
+            self._console.print(self.report.table("entry"), "", self.report.table("check"), "")
+            self._console.print(self.report.summary(), soft_wrap=True)

@@ -22,7 +22,7 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TUNED_FOR = 90  # the launch settings must fit this chip
 
 _FLOAT_ATOMIC = re.compile(r"tt\.atomic_rmw fadd")
-_REDUCTION = re.compile(r'"tt\.reduce"\(.*?axis = (\d+)(.*?)\}\) : \(tensor<([\dx]+)x', re.DOTALL)
+_REDUCTION = re.compile(r'"tt\.reduce"\((%\w+).*?axis = (\d+)(.*?)\}\) : \(tensor<([\dx]+)x', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,12 @@ def _compiling(capability: int) -> Iterator[list[Any]]:
         yield compiled
 
 
+def _is_diagonal(code: str, value: str) -> bool:
+    """Whether it is `tl.where(i == j, x, 0.0)` on a square tile, which any order sums alike."""
+    choice = re.search(rf"{value} = arith\.select (%\w+), %\w+, (%\w+) : tensor<(\d+)x\3xi1>", code)
+    return bool(choice and f"{choice[1]} = arith.cmpi eq" in code and f"{choice[2]} = arith.constant dense<0.0" in code)
+
+
 def _hazards(kernel: Any) -> Iterator[str]:
     """What the interpreter cannot show, since it runs one program at a time and has no registers."""
     code = kernel.asm["ttir"]
@@ -64,8 +70,9 @@ def _hazards(kernel: Any) -> Iterator[str]:
         yield "lets the compiler fuse multiplies and adds; launch it with enable_fp_fusion=False"
     if _FLOAT_ATOMIC.search(code):
         yield "adds floats atomically, in whichever order its programs run"
-    for axis, body, shape in _REDUCTION.findall(code):
-        if "arith.addf" in body and (count := int(shape.split("x")[int(axis)])) > 2:
+    for operand, axis, body, shape in _REDUCTION.findall(code):
+        count = int(shape.split("x")[int(axis)])
+        if "arith.addf" in body and count > 2 and not _is_diagonal(code, operand):
             yield f"takes a tl.sum of {count} floats, whose order follows the layout; use row_sum or column_sum"
 
 

@@ -23,7 +23,6 @@ NEED_NO_GPU = ("compile", "recorded")
 class Status(IntEnum):
     EQUAL = 0
     FAILED = 1
-    BAD_USAGE = 2
     INCOMPLETE = 3  # nothing failed, but not everything was checked on a GPU
 
 

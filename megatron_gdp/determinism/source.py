@@ -5,20 +5,16 @@ is passed around, only those members count whose names the reached code mentions
 """
 
 import ast
-import copy
-import dataclasses
-import dis
 import functools
 import importlib
 import importlib.util
 import inspect
-import linecache
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -29,90 +25,12 @@ from ..ops.arithmetic import assembler
 from ..ops.arithmetic.launch import launch
 from .compare import digest, short_hash
 from .entry import Entry, kernel_name
-
-type Definition = ast.FunctionDef | ast.Lambda
+from .syntax import read_code, spelled, without_docstrings
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, tl.dtype)
 _SPECIAL_METHODS = {"__init__", "__post_init__", "__call__", "__getitem__", "__iter__", "__len__", "__enter__"}
 _CALLED_BY_TORCH = {"forward", "backward"}
 _ABSENT = object()
-
-
-@functools.cache
-def _definitions(text: str) -> list[Definition]:
-    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _chains(node: ast.AST) -> Iterator[list[str]]:
-    """Every `a.b.c` that is read."""
-    chain: list[str] = []
-    while isinstance(node, ast.Attribute):
-        chain, node = [node.attr, *chain], node.value
-    if isinstance(node, ast.Name):
-        yield [node.id, *chain]
-        return
-    if chain:
-        yield ["", *chain]
-    for child in ast.iter_child_nodes(node):
-        yield from _chains(child)
-
-
-def _without_docstrings[Node: ast.AST](tree: Node) -> Node:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return tree
-
-
-def _spelled(node: Any) -> str:
-    """Unlike ast.dump and ast.unparse, the same in every Python: what is empty is left out."""
-    if isinstance(node, list):
-        return " ".join(filter(None, map(_spelled, node)))
-    if isinstance(node, ast.Constant):
-        return repr(node.value)
-    if isinstance(node, ast.JoinedStr):
-        return f"f({_spelled([part for part in node.values if getattr(part, 'value', None) != ''])})"
-    if isinstance(node, ast.AST):
-        fields = (f"{name}=[{text}]" for name, value in ast.iter_fields(node) if (text := _spelled(value)))
-        return f"{type(node).__name__}({', '.join(fields)})"
-    return "" if node is None else str(node)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Code:
-    text: str
-    chains: list[list[str]]
-    imports: list[ast.ImportFrom]
-    local: set[str]
-
-
-@functools.cache
-def _read(code: CodeType, filename: str) -> _Code:
-    """Lambdas that share a line count together."""
-    nodes = [
-        _without_docstrings(copy.deepcopy(node))
-        for node in _definitions("".join(linecache.getlines(filename)))
-        if getattr(node, "name", "<lambda>") == code.co_name
-        and min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
-    ]
-    if not nodes:
-        raise ValueError(f"the source of {code.co_qualname} is not in {filename}, so it cannot be hashed")
-    inside = [part for node in nodes for part in ast.walk(node)]
-    codes = list(_codes(code))
-    read = {step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "LOAD_GLOBAL"}
-    return _Code(
-        _spelled(nodes),
-        [chain for node in nodes for chain in _chains(node)],
-        [part for part in inside if isinstance(part, ast.ImportFrom)],
-        {name for each in codes for name in each.co_varnames + each.co_cellvars} - read,
-    )
 
 
 class _Walk:
@@ -206,7 +124,7 @@ class _Walk:
         self._members.append({name: member for name, member in vars(value).items() if not _is_generated(member)})
 
     def _function(self, function: FunctionType) -> None:
-        code = _read(function.__code__, function.__code__.co_filename)
+        code = read_code(function.__code__, function.__code__.co_filename)
         self.lines.append(code.text)
         self.functions.add(f"{function.__module__}.{function.__qualname__}".replace(".<locals>", ""))
         self.visit("defaults", (function.__defaults__, function.__kwdefaults__))
@@ -251,7 +169,7 @@ def _package_hash() -> str:
     package = Path(__file__).parents[1]
     files = [file for file in sorted(package.rglob("*.py")) if file.parent.name not in ("determinism", "cases")]
     files.append(Path(__file__).with_name("whole_models.py"))
-    return short_hash(_spelled([_without_docstrings(ast.parse(file.read_bytes())) for file in files]))
+    return short_hash(spelled([without_docstrings(ast.parse(file.read_bytes())) for file in files]))
 
 
 def source_hash(entry: Entry) -> str:

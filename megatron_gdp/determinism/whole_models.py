@@ -89,9 +89,9 @@ class _Leaked(Drafter):
         return Drafts(self._answers[history.seeds[slots, None], positions])
 
 
-def decoded(model: GDPModel, prompts: Prompts, drafter: str | None) -> dict[str, Any]:
+def decoded(model: GDPModel, prompts: Prompts, drafter: str | None, **options: Any) -> dict[str, Any]:
     """All requests at once, from CUDA graphs."""
-    llm = _engine(model, drafter=_Leaked(model, prompts) if drafter == "scripted" else drafter)
+    llm = _engine(model, drafter=_Leaked(model, prompts) if drafter == "scripted" else drafter, **options)
     completions, stats = _generate(llm, prompts), llm.stats
     if drafter and not stats.drafted_tokens > stats.accepted_tokens >= (drafter == "scripted"):
         raise RuntimeError(

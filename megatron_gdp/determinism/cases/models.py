@@ -11,7 +11,16 @@ from torch import Tensor
 from ..entry import Case, Entry
 
 BYTES = 256
-DRAFTERS = ("ngram", "scripted")
+# Name, preset, changes to its ModelConfig, and whether it needs a GPU. Each goes along every path.
+MODELS: list[tuple[str, str, dict[str, Any], bool]] = [
+    ("tiny", "tiny", {}, False),
+    ("800m layers", "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}, True),
+]
+# By name, the options for LLM, and the changes to the ModelConfig that give the drafter its head.
+DRAFTERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "ngram": ({"drafter": "ngram"}, {}),
+    "scripted": ({"drafter": "scripted"}, {}),
+}
 
 
 def _late(name: str, *arguments: Any, **options: Any) -> Any:
@@ -41,18 +50,12 @@ def _add_embedding_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
     _add_rows(total, tokens, rows)
 
 
-MODELS = [
-    Case("tiny", partial(_model_and_prompts, "tiny", {})),
-    Case(
-        "800m layers",
-        partial(_model_and_prompts, "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}),
-        gpu_only=True,
-    ),
-]
-
-
-def _paths(name: str, run: Callable[..., Any], reference: str) -> Entry:
-    return Entry(f"model.{name}", [], run, partial(_late, reference), MODELS, kind="model")
+def _paths(name: str, run: Callable[..., Any], reference: str, head: dict[str, Any] | None = None) -> Entry:
+    cases = [
+        Case(case, partial(_model_and_prompts, preset, changes | (head or {})), gpu_only)
+        for case, preset, changes, gpu_only in MODELS
+    ]
+    return Entry(f"model.{name}", [], run, partial(_late, reference), cases, kind="model")
 
 
 ENTRIES = [
@@ -60,8 +63,8 @@ ENTRIES = [
     _paths("prefill", partial(_late, "prefilled_in_pieces"), "packed_with_gradients"),
     _paths("decode", partial(_late, "decoded", drafter=None), "decoded_alone_and_scored"),
     *(
-        _paths(f"drafter.{name}", partial(_late, "decoded", drafter=name), "decoded_alone_and_scored")
-        for name in DRAFTERS
+        _paths(f"drafter.{name}", partial(_late, "decoded", **options), "decoded_alone_and_scored", head)
+        for name, (options, head) in DRAFTERS.items()
     ),
     Entry(
         "model.training_runs",

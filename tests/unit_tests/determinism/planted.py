@@ -38,7 +38,10 @@ def peek_kernel(x, out):
 def sum_kernel(x, out, WIDTH: tl.constexpr, HOW: tl.constexpr):
     row = tl.program_id(0) + tl.arange(0, 1)
     values = tl.load(x + row[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
-    if HOW == "atomic":
+    if HOW == "diagonal":
+        at = tl.arange(0, 16)
+        tl.store(out + at, tl.sum(tl.where(at[:, None] == at[None, :], tl.load(x + at)[:, None], 0.0), 1))
+    elif HOW == "atomic":
         tl.atomic_add(out + row * 0, primitives.row_sum(values))
     else:
         tl.store(out + row, tl.sum(values, 1) if HOW == "tl.sum" else primitives.row_sum(values))
@@ -104,6 +107,7 @@ EVERY_WARPS = [constants(sys.modules[__name__], WARPS=warps) for warps in (1, 8)
 ENTRIES = [
     Entry("sound square", [square_kernel], square, square_reference, VECTORS),
     Entry("sound sums", [sum_kernel], sums, sums_reference, MATRIX, EVERY_WARPS, BY_ROW),
+    Entry("diagonal", [sum_kernel], partial(sums, how="diagonal", padding=8), lambda x: x[0, :16], MATRIX),
     Entry("fused", [square_kernel], partial(square, fuse=True), square_reference, VECTORS),
     Entry("unmasked load", [square_kernel], partial(square, mask_load=False), square_reference, VECTORS),
     Entry("unused load", [peek_kernel], peek, lambda x, out: out[:].copy_(x), SEVEN),

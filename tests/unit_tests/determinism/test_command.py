@@ -2,6 +2,7 @@ import json
 import operator
 import os
 import shlex
+import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,18 @@ def test_a_crash_in_one_check_keeps_the_others(user_manifest, machine, monkeypat
     checks, path = ("reference", "poison", "load", "graph"), tmp_path / "results.json"
     assert Check(user_manifest(), only=("first",), checks=checks, json=path).run() == 1
     assert [result["verdict"] for result in json.loads(path.read_text())["results"]] == verdicts
+
+
+def test_a_terminated_run_keeps_what_it_found_and_calls_the_rest_not_run(user_manifest, monkeypatch, tmp_path):
+    def run_jobs(work, jobs, *_):
+        yield jobs[0], [Outcome()]
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(check, "run_jobs", run_jobs)
+    with pytest.raises(SystemExit, match="143"):
+        Check(user_manifest(), checks=("poison",), json=tmp_path / "out.json").run()
+    written = json.loads((tmp_path / "out.json").read_text())
+    assert written["status"] == 3 and [result["verdict"] for result in written["results"]] == ["passed", "not run"]
 
 
 def test_bits_that_depend_on_the_process(user_manifest, capsys):

@@ -61,10 +61,10 @@ def test_a_stray_load_whose_value_is_unused(device):
 
 
 def test_compiling_finds_the_faults_that_need_a_gpu_to_show(tmp_path):
-    only = ("sound sums", "fused", "atomic", "layout", "greedy", "swiglu.forward/small")
+    only = ("sound sums", "diagonal", "fused", "atomic", "layout", "greedy", "swiglu.forward/small")
     assert Check(PLANTED, only=only, checks=("compile",), workers=1, json=tmp_path / "out.json").run() == 1
     results = {result["entry"]: result for result in json.loads((tmp_path / "out.json").read_text())["results"]}
-    assert results["sound sums"]["verdict"] == results["swiglu.forward"]["verdict"] == "passed"
+    assert {results[name]["verdict"] for name in ("sound sums", "diagonal", "swiglu.forward")} == {"passed"}
     for name, message in [
         ("fused", "square_kernel lets the compiler fuse"),
         ("atomic", "sum_kernel adds floats atomically"),
