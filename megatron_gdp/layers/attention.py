@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ops.attention import AttentionCache, AttentionShape, HeadNorm, attention_core, rotary_steps
 from . import limits
 from .context import PassContext
+from .residual import ResidualLayer
 from .rotary import Rope
 from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
 
@@ -59,9 +60,7 @@ class Attention(ShardedModule):
         return self.linear_proj(attended.unsqueeze(1), residual)
 
 
-class AttentionLayer(ShardedModule):
-    """x + attention(norm(x)), with the sum taken inside the output projection."""
-
+class AttentionLayer(ResidualLayer):
     def __init__(
         self,
         config: TransformerConfig,
@@ -70,13 +69,16 @@ class AttentionLayer(ShardedModule):
         rope: Rope | None = None,
         **placement: object,
     ) -> None:
-        super().__init__(pg_collection.tp)
-        self.config, self.layer_number = config, layer_number
+        super().__init__(config, layer_number, pg_collection)
         self.input_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
         self.self_attention = Attention(config, layer_number, pg_collection, rope)
 
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        return self.self_attention(self.input_layernorm(x), context, x)
+    @property
+    def input_norm(self) -> RMSNorm:
+        return self.input_layernorm
+
+    def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
+        return self.self_attention(normed, context, residual)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None

@@ -8,6 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import get_pg_size
 
 from ..ops.checks import HALF
+from ..ops.hyper import STREAM_COUNTS
 
 type Allowed = Mapping[str, tuple[object, ...]]
 
@@ -71,17 +72,26 @@ STACK: Allowed = {
     "normalization": ("RMSNorm",),
     "fp32_residual_connection": (False,),
     "apply_residual_connection_post_layernorm": (False,),
-    "enable_mhc_connections": (False,),
     "wide_residual": (None,),
     "moe_shortcut_connection": (False,),
     "recompute_granularity": (None,),
 }
+HYPER: Allowed = {
+    **EVERY_LAYER,
+    "mhc_num_residual_streams": STREAM_COUNTS,
+    "mhc_norm_eps_inside_sqrt": (True,),
+    "mhc_keep_mappings_in_fp32": (True,),
+    "use_fused_mhc": (False,),  # Megatron's own kernels
+}
 GROUP_SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size", "pp": "pipeline_model_parallel_size"}
 
 
-def check_config(owner: str, allowed: Allowed, config: TransformerConfig, groups: ProcessGroupCollection) -> None:
+def check_config(
+    owner: str, allowed: Allowed, config: TransformerConfig, groups: ProcessGroupCollection | None
+) -> None:
     found = [(name, getattr(config, name, None)) for name in allowed]
-    found += [(name, get_pg_size(getattr(groups, group))) for group, name in GROUP_SIZES.items() if name in allowed]
+    if groups is not None:
+        found += [(name, get_pg_size(getattr(groups, key))) for key, name in GROUP_SIZES.items() if name in allowed]
     refused = {
         name: f"{name}={_show(value)} (use {' or '.join(map(_show, allowed[name]))})"
         for name, value in found

@@ -19,6 +19,7 @@ from ..ops.convolution.layout import TAPS
 from ..ops.mixer import MixerCache, MixerOptions, MixerShape, mixer_core
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
+from .residual import ResidualLayer
 from .weights import (
     Initializer,
     Linear,
@@ -150,9 +151,7 @@ class GDPMixer(ShardedModule):
         return sharded
 
 
-class GDPLayer(ShardedModule):
-    """x + mixer(norm(x)), with the sum taken inside the output projection."""
-
+class GDPLayer(ResidualLayer):
     def __init__(
         self,
         config: TransformerConfig,
@@ -161,15 +160,18 @@ class GDPLayer(ShardedModule):
         mixer: ModuleSpec,
         **placement: object,
     ) -> None:
-        super().__init__(pg_collection.tp)
-        self.config, self.layer_number = config, layer_number
+        super().__init__(config, layer_number, pg_collection)
         self.norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
         self.mixer = build_module(
             mixer, config, d_model=config.hidden_size, layer_number=layer_number, pg_collection=pg_collection
         )
 
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        return self.mixer(self.norm(x), context, residual=x)[0]
+    @property
+    def input_norm(self) -> RMSNorm:
+        return self.norm
+
+    def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
+        return self.mixer(normed, context, residual=residual)[0]
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ops.swiglu import swiglu
 from . import limits
 from .context import PassContext
+from .residual import ResidualLayer
 from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
 
 
@@ -34,19 +35,20 @@ class SwiGLU(ShardedModule):
         return sharded
 
 
-class MLPLayer(ShardedModule):
-    """x + mlp(norm(x)), with the sum taken inside the output projection."""
-
+class MLPLayer(ResidualLayer):
     def __init__(
         self, config: TransformerConfig, layer_number: int, pg_collection: ProcessGroupCollection, **placement: object
     ) -> None:
-        super().__init__(pg_collection.tp)
-        self.config, self.layer_number = config, layer_number
+        super().__init__(config, layer_number, pg_collection)
         self.pre_mlp_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
         self.mlp = SwiGLU(config, pg_collection)
 
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        return self.mlp(self.pre_mlp_layernorm(x), x)
+    @property
+    def input_norm(self) -> RMSNorm:
+        return self.pre_mlp_layernorm
+
+    def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
+        return self.mlp(normed, residual)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None

@@ -2,20 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_layer_allocation import get_layer_type_list_from_layer_config_list
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import WrappedTensor
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.attention import rotary_steps
 from ..ops.checks import check_tensor
+from ..ops.hyper import expand_streams, mean_of_streams
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
+from .hyper import HyperHead, HyperLayer
 
 LAYER_KINDS = {"M": "GDP", "*": "attention", "-": "MLP"}
 
@@ -30,7 +33,13 @@ def check_pattern(symbols: Sequence[str]) -> None:
             )
 
 
-class GDPStack(HybridStack):
+class Features(NamedTuple):
+    hidden: Tensor  # [rows, hidden], after the final norm
+    auxiliary: Tensor | None  # [rows, taps * hidden]: the residual after each tapped layer, or its mean over streams
+    streams: Tensor | None  # [rows, n, hidden], before the hc_head
+
+
+class GDPStack(HybridStack, HyperHead):
     def __init__(
         self,
         config: TransformerConfig,
@@ -46,6 +55,10 @@ class GDPStack(HybridStack):
         super().__init__(
             config, submodules, layer_config_list=layer_config_list, pg_collection=pg_collection, **placement
         )
+        if config.enable_mhc_connections:
+            # Megatron has wrapped each layer in a hyper-connection of its own.
+            self.layers: nn.ModuleList = nn.ModuleList(HyperLayer(own.config, own.inner_layer) for own in self.layers)
+            self.add_hc_head(config)
 
     def forward(
         self,
@@ -68,9 +81,24 @@ class GDPStack(HybridStack):
             # Megatron's table holds each angle twice, and those of position 1 are the frequencies.
             frequencies = rotary_pos_emb[1].flatten().chunk(2)[0]
             context = dataclasses.replace(context, rotary=rotary_steps(frequencies.double()))
-        x = to_rows(hidden_states).unsqueeze(1)
-        for layer in self.layers:
-            x = layer(x, context)
+        return from_rows(self.features(to_rows(hidden_states), context).hidden, hidden_states)
+
+    def features(
+        self, embedded: Tensor, context: PassContext, taps: tuple[int, ...] = (), streams: bool = False
+    ) -> Features:
+        """One pass over packed rows [rows, hidden]. `taps` are indices into `layers`, in the order wanted."""
+        hyper = self.config.enable_mhc_connections
+        if taps and not all(type(tap) is int and 0 <= tap < len(self.layers) for tap in taps):
+            raise ValueError(f"taps is {taps!r}; expected layer indices from 0 to {len(self.layers) - 1}")
+        if streams and not hyper:
+            raise ValueError("streams is True, but only a model with enable_mhc_connections has any; pass False")
+        x = expand_streams(embedded, self.config.mhc_num_residual_streams) if hyper else embedded.unsqueeze(1)
+        tapped = {}
+        for index, layer in enumerate(self.layers):
+            x = layer(x, context, overwrite=True) if hyper else layer(x, context)
+            if index in taps:
+                tapped[index] = mean_of_streams(x) if hyper else x.squeeze(1)
+        hidden = self.hc_head(x) if hyper else x.squeeze(1)
         if self.post_process and self.post_layer_norm:
-            x = self.final_norm(x)
-        return from_rows(x.squeeze(1), hidden_states)
+            hidden = self.final_norm(hidden)
+        return Features(hidden, torch.cat([tapped[tap] for tap in taps], 1) if taps else None, x if streams else None)
