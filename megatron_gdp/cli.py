@@ -1,31 +1,53 @@
 """The `megatron-gdp` command."""
 
+import inspect
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import tyro
 
 from .data.command import PrepareData
 from .determinism.command import Determinism
+from .flags import one_line_errors
+from .server import EngineFailure, Server, ServerOptions
 
-BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+if TYPE_CHECKING:
+    from .inference import LLM
+
+FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
-def _refuse(error: Exception) -> int:
-    print(f"error: {error}", file=sys.stderr)
-    return BAD_USAGE
-
-
-@dataclass(frozen=True)
-class Generate:
-    """Continue a prompt, and print the text as it comes."""
-
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
     """A checkpoint, the --out folder of a training run, or a Hugging Face folder or name."""
+    drafter: Literal["ngram", "mtp", "eagle", "dspark"] | None = None
+    """Guess tokens ahead. The text stays the same. All but ngram need their head in the checkpoint."""
+    num_speculative_tokens: int = 3
+    """Drafts in each step."""
+    draft_topk: int = 1
+    """Above 1, drafts form a tree with this many branches at a token."""
+    max_context: int | None = None
+    """The most tokens that prompt and output may hold together. Default: 8192, or the model's limit if lower."""
+
+    def _flags_of(self, function: Callable[..., object]) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in inspect.signature(function).parameters}
+
+    def _open(self, **options: Any) -> "LLM":
+        from .inference import LLM  # imported late, so that --help does not wait for PyTorch
+
+        return LLM(**self._flags_of(LLM), **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(ModelOptions):
+    """Continue a prompt, and print the text as it comes."""
+
     prompt: str = "The"
     """The text to continue. It is printed first, except with --chat."""
     chat: bool = False
@@ -54,36 +76,18 @@ class Generate:
     """Repeats an earlier run. By default one is drawn, and printed at the end."""
     stop: tuple[str, ...] = ()
     """End before any of these strings."""
-    drafter: Literal["ngram"] | None = None
-    """Guess tokens ahead. The text stays the same."""
-    num_speculative_tokens: int = 3
-    """Drafts in each step."""
-    max_context: int | None = None
-    """The most tokens that prompt and output may hold together. Default: 8192, or the model's limit if lower."""
 
     def run(self) -> int:
-        # Imported here so that --help does not wait for PyTorch.
-        from .inference import LLM, SamplingParams
+        from .inference import SamplingParams
 
         chat = self.chat or self.system is not None
-        try:
-            names = {field.name for field in fields(SamplingParams)}
-            params = SamplingParams(**{name: value for name, value in vars(self).items() if name in names})
-            llm = LLM(
-                self.model,
-                drafter=self.drafter,
-                num_speculative_tokens=self.num_speculative_tokens,
-                max_requests=1,
-                prefix_caching=False,
-                max_context=self.max_context,
-            )
-            if llm.tokenizer is None:
-                raise ValueError(f"{self.model} has no tokenizer; train with --tokenizer-model, or give LLM token ids")
-            turns = {"system": self.system, "user": self.prompt}
-            messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-            deltas = llm.stream([llm.tokenizer.chat_prompt(messages) if chat else self.prompt], params)
-        except (OSError, ValueError) as error:
-            return _refuse(error)
+        params = SamplingParams(**self._flags_of(SamplingParams))
+        llm = self._open(max_requests=1, prefix_caching=False)
+        if llm.tokenizer is None:
+            raise ValueError(f"{self.model} has no tokenizer; train with --tokenizer-model, or give LLM token ids")
+        turns = {"system": self.system, "user": self.prompt}
+        messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        deltas = llm.stream([llm.tokenizer.chat_prompt(messages) if chat else self.prompt], params)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
         print("" if chat else self.prompt, end="", flush=True)
@@ -91,6 +95,45 @@ class Generate:
             print(delta.text, end="", flush=True)
         print(flush=True)
         print(f"[{llm.stats.generated_tokens} tokens, {delta.finish_reason}, seed {delta.seed}]", file=sys.stderr)
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(ServerOptions, ModelOptions):
+    """Answer OpenAI's completion and chat requests over HTTP."""
+
+    served_model_name: str | None = None
+    """The name that requests give as their model. Default: MODEL."""
+    max_requests: int = 256
+    """Samples that run at once."""
+    max_tokens_per_step: int = 8192
+    """Rows in a step. Fewer keep streams smooth while long prompts arrive."""
+    prefix_caching: bool = True
+    """Reuse the work on the start of a prompt that an earlier one shared."""
+    cuda_graphs: bool = True
+    """Replay steps from CUDA graphs."""
+    memory_fraction: float = 0.8
+    """The most of the GPU's free memory that state, keys and values take."""
+    kv_cache_tokens: int | None = None
+    """The size of the page pool. Default: from the memory."""
+    state_snapshots: int | None = None
+    """Prefixes whose recurrent state can be cached. Default: from the memory."""
+
+    def run(self) -> int:
+        name = self.served_model_name or self.model
+        with Server(ServerOptions(**self._flags_of(ServerOptions))) as server:
+
+            def stop(number: int, frame: object) -> None:
+                if server.draining:
+                    raise KeyboardInterrupt
+                server.drain()
+
+            def ready() -> None:
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, stop)
+                print(f"Serving {name} at {server.url}/v1", flush=True)
+
+            server.run(self._open(), name, ready)
         return 0
 
 
@@ -106,23 +149,30 @@ class Convert:
     def run(self) -> int:
         from .models import convert_checkpoint
 
-        try:
-            written = convert_checkpoint(self.source, self.target)
-        except (OSError, ValueError) as error:
-            return _refuse(error)
+        written = convert_checkpoint(self.source, self.target)
         print(f"Wrote the {written} checkpoint {self.target}")
         return 0
 
 
+COMMANDS = {
+    "generate": Generate,
+    "serve": Serve,
+    "convert": Convert,
+    "prepare-data": PrepareData,
+    "determinism": Determinism,
+}
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    command = tyro.extras.subcommand_cli_from_dict(
-        {"generate": Generate, "convert": Convert, "prepare-data": PrepareData, "determinism": Determinism},
-        prog="megatron-gdp",
-        description="Gated delta product models. Train one with torchrun -m megatron_gdp.training.",
-        args=arguments,
-        config=(tyro.conf.OmitSubcommandPrefixes, tyro.conf.OmitArgPrefixes),
-    )
     try:
+        with one_line_errors():
+            command = tyro.extras.subcommand_cli_from_dict(
+                cast(dict[str, Callable[..., Any]], COMMANDS),
+                prog="megatron-gdp",
+                description="Gated delta product models. Train one with torchrun -m megatron_gdp.training.",
+                args=arguments,
+                config=(tyro.conf.OmitSubcommandPrefixes, tyro.conf.OmitArgPrefixes),
+            )
         return command.run()
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -131,3 +181,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader left, as `head` does. Python flushes stdout once more when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except (OSError, ValueError, EngineFailure) as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return FAILED if isinstance(error, EngineFailure) else BAD_USAGE

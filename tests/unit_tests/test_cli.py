@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -63,17 +64,39 @@ def test_a_mistake_is_one_line(checkpoint, tmp_path, capsys):
         (["convert", checkpoint, str(tmp_path / "ids")], "already exists"),
         (["convert", str(tmp_path / "missing"), str(tmp_path / "export")], "does not exist"),
         (["determinism", "check", "--workers=0"], "--workers is 0"),
+        (["generate", str(tmp_path / "missing")], "does not exist"),
+        (["generate", checkpoint, "--drafter=mtp"], "mtp"),
+        (["serve", str(tmp_path), "--port=0"], "is not a checkpoint"),
+        (["serve", checkpoint, "--port=0", "--max-requests=0"], "max_requests is 0"),
+        (["serve", checkpoint, "--port=70000"], "--port is 70000"),
+        (["prepare-data", str(tmp_path / "missing.txt"), "--out", str(tmp_path / "data")], "missing.txt"),
+        ([], "Expected one of"),
+        (["generate"], "MODEL"),
+        (["generate", checkpoint, "--drafter=other"], "'other'"),
+        (["serve", checkpoint, "--port=a"], "--port"),
+        (["serve", checkpoint, "--apikey", "sesame"], "options: --apikey; did you mean --api-key? (see --help)"),
+        (["determinism", "check", "--other=1"], "options: --other (see --help)"),
     ]:
         assert main(arguments) == 2
         printed = capsys.readouterr()
         assert printed.out == "" and message in printed.err and printed.err.count("\n") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["ids"]
+
+
+def test_a_port_in_use_is_named_before_the_model_is_opened(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "missing", f"--port={port}"]) == 2
+    assert capsys.readouterr().err.endswith(f"--port {port}: Address already in use\n")
 
 
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "megatron_gdp", "--help"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
     assert "generate" in done.stdout and "determinism" in done.stdout
-    assert not {"torch", "megatron"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert not {"torch", "megatron", "fastapi", "uvicorn"} & {
+        line.split("|")[-1].strip() for line in done.stderr.splitlines()
+    }
 
 
 def test_importing_megatron_through_the_package_is_quiet():

@@ -9,7 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "megatron_gdp"
 # A part may import itself and the rows above it, but not the rest of its own row.
 LAYOUT = [
-    ["ops"],
+    ["ops", "flags"],
     ["layers"],
     ["specs", "transformer_engine"],
     ["models"],
