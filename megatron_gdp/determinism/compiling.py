@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from ..ops.arithmetic import backend
 from .entry import Case, Entry
-from .runner import Outcome, failure
+from .runner import Outcome, failure, untimed_autotuning
 from .trial import build_arguments
 
 # The most shared memory that a program can have, in bytes.
@@ -53,6 +53,7 @@ def _compiling(capability: int) -> Iterator[list[Any]]:
         patch.object(driver, "_active", _AbsentChip(capability)),
         patch.object(JITFunction, "run", compile_only),
         patch.object(backend, "interpreted", True),
+        untimed_autotuning(),
     ):
         yield compiled
 

@@ -2,12 +2,13 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from triton.runtime import Autotuner
 
 from ..ops.arithmetic import backend
 from ..ops.arithmetic.interpreter import interpreting
@@ -46,6 +47,17 @@ def failure() -> Outcome:
     return Outcome([traceback.format_exc(limit=-4).rstrip()])
 
 
+def untimed_autotuning() -> AbstractContextManager[object]:
+    """Without a GPU there is nothing to time, so an autotuner takes its first configuration."""
+    return patch.object(Autotuner, "_bench", return_value=[0.0])
+
+
+@contextmanager
+def _on_cpu() -> Iterator[None]:
+    with interpreting(), untimed_autotuning():
+        yield
+
+
 def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: digest(tensor) for name, tensor in tensors.items()}
 
@@ -66,7 +78,7 @@ def run_steps(entry: Entry, case: Case, device: torch.device, steps: Sequence[st
     for step in steps:
         interpreted = device.type != "cuda" and entry.kind == "kernel" and step != REPRODUCE
         try:
-            with interpreting() if interpreted else nullcontext():
+            with _on_cpu() if interpreted else nullcontext():
                 if trial is None:
                     trial = Trial(entry, case, device, repeats=any(step in invariance.CHECKS for step in steps))
                     if DIGEST in steps or REPRODUCE in steps:

@@ -75,6 +75,19 @@ def test_a_terminated_run_keeps_what_it_found_and_calls_the_rest_not_run(user_ma
     assert written["status"] == 3 and [result["verdict"] for result in written["results"]] == ["passed", "not run"]
 
 
+def test_an_autotuned_kernel_with_a_gradient(user_manifest, in_process, capsys):
+    tuner = "@triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])\n"
+    source = user_manifest(
+        ("@triton.jit\ndef scale_kernel", f"{tuner}@triton.jit\ndef scale_kernel"),
+        (", **TILES[len(x)].options()", ""),
+        ("    return out", "    return out, torch.autograd.grad(x @ x, x)"),
+        ("(x + 1) * 2", "(x + 1) * 2, [2 * x]"),
+        ("torch.ones(64, ", "torch.ones(64, requires_grad=True, "),
+    )
+    assert Check(source, only=("second",), checks=("reference", "poison")).run() != 1
+    assert "2 checks passed" in capsys.readouterr().out
+
+
 def test_bits_that_depend_on_the_process(user_manifest, capsys):
     source = user_manifest(("    return out", "    return out + __import__('os').getpid()"))
     assert Check(source, only=("first",), checks=("processes",), workers=1).run() == 1

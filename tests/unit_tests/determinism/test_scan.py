@@ -27,7 +27,7 @@ def test_the_manifest_lists_exactly_what_the_package_holds():
 
 
 def test_a_library_call_needs_its_entry():
-    entry, layers = manifest.entries()["library.embedding_gradient"], [PACKAGE[0] / "layers"]
+    entry, layers = manifest.entries()["library.embedding_gradient"], [PACKAGE[0] / "layers/embedding.py"]
     assert gaps({"": entry}, layers) == []
     for gap in gaps({"": dataclasses.replace(entry, covers=())}, layers) or [""]:
         assert "embedding._add_rows uses an accumulating scatter" in gap
