@@ -1,9 +1,10 @@
 """Configuration, presets, building, checkpoints and tokenizers."""
 
 from .checkpoint import convert_checkpoint, load_checkpoint, save_checkpoint
-from .config import PRESETS, ModelConfig, preset
+from .config import ModelConfig
 from .huggingface import save_huggingface
 from .model import GDPModel, build_model
+from .presets import PRESETS, preset
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, TextStream, Tokenizer
 
 __all__ = [

@@ -1,8 +1,10 @@
-"""A model's architecture as plain data, and the presets."""
+"""A model's architecture as plain data."""
 
 import dataclasses
 import math
+import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from ..layers import Rope
+from ..layers.drafts import DRAFTERS
 from ..layers.stack import LAYER_KINDS, check_pattern
 from ..ops.attention import AttentionShape
+from ..ops.batch import MAX_STEP
 from ..ops.mixer import MixerShape
 from ..specs import get_gdp_stack_spec
 
@@ -32,6 +36,24 @@ MIXER_OPTIONS = (
     "shared_head_norm",
 )
 MIXER_FIELDS = (*SIZES["M"], *MIXER_OPTIONS, "gdp_g_clamp_value", "mixer_norm_epsilon")
+MTP_PATTERN = "*-"
+# A model has a head if the first of its fields is set.
+HEAD_FIELDS = {
+    "mtp": ("mtp_num_layers",),
+    "eagle": ("eagle_taps",),
+    "dspark": ("dspark_taps", "dspark_num_layers", "dspark_block_size", "dspark_markov_rank"),
+}
+
+
+def check_drafter(name: object) -> None:
+    if name not in DRAFTERS:
+        raise ValueError(f"drafter is {name!r}; expected {' or '.join(map(repr, DRAFTERS))}")
+
+
+def _are_taps(value: object, last: int) -> bool:
+    if not isinstance(value, tuple | list) or not all(type(tap) is int and 0 <= tap <= last for tap in value):
+        return False
+    return len(value) > 0 and list(value) == sorted(set(value))
 
 
 @dataclass(frozen=True)
@@ -78,10 +100,29 @@ class ModelConfig:
     init_method_std: float = 0.02
     dtype: str = "bfloat16"
 
+    enable_mhc_connections: bool = False
+    mhc_num_residual_streams: int = 4
+    mhc_sinkhorn_iterations: int = 20
+    mhc_init_gating_factor: float = 0.01
+    mhc_learned_output_contract: bool = True  # False takes the mean of the streams, and not an hc_head
+
+    mtp_num_layers: int | None = None  # depths; or end the pattern with /*- for each, as in Megatron
+    eagle_taps: tuple[int, ...] | None = None  # the layers whose output EAGLE-3 reads, counted from 0
+    dspark_taps: tuple[int, ...] | None = None
+    dspark_num_layers: int | None = None  # each is attention and an MLP
+    dspark_block_size: int = 7
+    dspark_markov_rank: int = 256
+
     def __post_init__(self) -> None:
+        self._take_mtp_pattern()
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.type is bool:
+            if field.name.endswith("_taps"):
+                last = len(self.hybrid_layer_pattern) - 1
+                valid, wanted = _are_taps(value, last), f"layer numbers from 0 to {last}, in rising order"
+                if valid:
+                    object.__setattr__(self, field.name, tuple(value))  # JSON gives a list
+            elif field.type is bool:
                 valid, wanted = isinstance(value, bool), "True or False"
             elif field.name in CHOICES:
                 valid, wanted = value in CHOICES[field.name], " or ".join(map(repr, CHOICES[field.name]))
@@ -100,21 +141,67 @@ class ModelConfig:
         if sizes := self._sizes("*"):
             heads, groups, head_dim = sizes
             AttentionShape(heads, groups, head_dim)
-            if self.rope:
-                self.rope.frequencies(head_dim)
+            if self.rope or self.eagle_taps or self.dspark_taps:
+                self.draft_rope.frequencies(head_dim)
         self._sizes("-")
+        if self.dspark_taps is not None and self.dspark_num_layers is None:
+            raise ValueError("dspark_taps is set, which needs dspark_num_layers; with_drafter('dspark') chooses both")
+        if self.dspark_block_size > MAX_STEP:
+            raise ValueError(f"dspark_block_size is {self.dspark_block_size}; expected 1 to {MAX_STEP}")
+
+    def _take_mtp_pattern(self) -> None:
+        pattern = self.hybrid_layer_pattern
+        if not isinstance(pattern, str) or "/" not in pattern:
+            return
+        main, *depths = pattern.split("/")
+        if refused := [depth for depth in depths if depth != MTP_PATTERN]:
+            raise ValueError(
+                f"hybrid_layer_pattern has the MTP block {refused[0]!r}; expected {MTP_PATTERN!r}, attention and an MLP"
+            )
+        if self.mtp_num_layers not in (None, len(depths)):
+            raise ValueError(f"mtp_num_layers is {self.mtp_num_layers!r}; expected {len(depths)}, as in {pattern!r}")
+        object.__setattr__(self, "hybrid_layer_pattern", main)
+        object.__setattr__(self, "mtp_num_layers", len(depths))
 
     def _sizes(self, symbol: str) -> list[int]:
         """The sizes of one kind of layer, if the model has it."""
-        names = SIZES[symbol] if symbol in self.hybrid_layer_pattern else ()
+        owners = ["hybrid_layer_pattern"] if symbol in self.hybrid_layer_pattern else []
+        owners += [f"the {name} head" for name in self.drafters if symbol in MTP_PATTERN]
+        names = SIZES[symbol] if owners else ()
         if missing := [name for name in names if getattr(self, name) is None]:
-            raise ValueError(f"hybrid_layer_pattern has {LAYER_KINDS[symbol]} layers, which need {', '.join(missing)}")
+            raise ValueError(f"{owners[0]} has {LAYER_KINDS[symbol]} layers, which need {', '.join(missing)}")
         return [getattr(self, name) for name in names]
 
     @property
+    def drafters(self) -> tuple[str, ...]:
+        """The learned drafters whose heads the model has."""
+        return tuple(name for name in DRAFTERS if getattr(self, HEAD_FIELDS[name][0]) is not None)
+
+    @property
+    def unified_pattern(self) -> str:
+        """The pattern with the MTP blocks, as Megatron writes it."""
+        return self.hybrid_layer_pattern + f"/{MTP_PATTERN}" * (self.mtp_num_layers or 0)
+
+    def with_drafter(self, name: str) -> "ModelConfig":
+        """With the head of "mtp", "eagle" or "dspark". Those of its fields that are set stay."""
+        check_drafter(name)
+        count = len(self.hybrid_layer_pattern)
+        taps = tuple(sorted({-(-count * third // 3) - 1 for third in (1, 2, 3)}))
+        defaults: dict[str, Any] = {"mtp_num_layers": 1, "eagle_taps": taps, "dspark_taps": taps}
+        defaults["dspark_num_layers"] = min(5, -(-count // 3))
+        return dataclasses.replace(self, **{key: getattr(self, key) or defaults[key] for key in HEAD_FIELDS[name]})
+
+    def without_drafters(self) -> "ModelConfig":
+        fields = {key for keys in HEAD_FIELDS.values() for key in keys}
+        return ModelConfig(**{key: value for key, value in vars(self).items() if key not in fields})
+
+    @property
     def rope(self) -> Rope | None:
-        if self.position_embedding_type == "none":
-            return None
+        return None if self.position_embedding_type == "none" else self.draft_rope
+
+    @property
+    def draft_rope(self) -> Rope:
+        """EAGLE and DSpark rotate even if the target does not: they have no recurrent layer to tell them the order."""
         return Rope(
             self.rotary_base,
             self.rotary_percent,
@@ -130,6 +217,7 @@ class ModelConfig:
 
     def transformer_config(self, **overrides: object) -> TransformerConfig:
         megatron_names = {field.name for field in dataclasses.fields(TransformerConfig)}
+        megatron_names.remove("mtp_num_layers")  # GDPModel builds the heads itself
         settings = {name: value for name, value in vars(self).items() if name in megatron_names and value is not None}
         settings.update(
             num_layers=len(self.hybrid_layer_pattern),
@@ -142,53 +230,18 @@ class ModelConfig:
             add_bias_linear=False,
             hidden_dropout=0.0,
             attention_dropout=0.0,
+            mhc_norm_eps_inside_sqrt=True,
+            mhc_keep_mappings_in_fp32=True,
             params_dtype=DTYPES[self.dtype],
             bf16=self.dtype == "bfloat16",
             fp16=self.dtype == "float16",
         )
         if self.num_attention_heads is None:
             settings.update(num_attention_heads=1, num_query_groups=1)  # Megatron insists on heads all the same
-        return TransformerConfig(**(settings | overrides))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "HyperConnections are enabled but")  # it advises recomputation
+            return TransformerConfig(**(settings | overrides))
 
     def stack_spec(self) -> ModuleSpec:
         options = {name: getattr(self, name) for name in MIXER_OPTIONS}
         return get_gdp_stack_spec(self.rope, norm_eps=self.mixer_norm_epsilon, **options)
-
-
-PRESETS = {
-    "tiny": ModelConfig(
-        hybrid_layer_pattern="M-M-*-",
-        vocab_size=256,
-        hidden_size=128,
-        ffn_hidden_size=256,
-        mamba_num_heads=4,
-        mamba_num_groups=2,
-        mamba_state_dim=32,
-        mamba_head_dim=32,
-        gdp_num_householder=2,
-        num_attention_heads=4,
-        num_query_groups=2,
-        kv_channels=32,
-        position_embedding_type="rope",
-    ),
-    "800m": ModelConfig(
-        hybrid_layer_pattern="M-M-M--M-*M-M-M-M--*M-M-M-M-*M--M-M-M-*M-M--M-M-",
-        vocab_size=131072,
-        hidden_size=1024,
-        ffn_hidden_size=4096,
-        mamba_num_heads=32,
-        mamba_num_groups=8,
-        mamba_state_dim=128,
-        mamba_head_dim=64,
-        gdp_num_householder=3,
-        num_attention_heads=16,
-        num_query_groups=8,
-        kv_channels=64,
-    ),
-}
-
-
-def preset(name: str) -> ModelConfig:
-    if name not in PRESETS:
-        raise ValueError(f"preset is {name!r}; expected {' or '.join(map(repr, PRESETS))}")
-    return PRESETS[name]

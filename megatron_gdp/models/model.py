@@ -10,15 +10,18 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from ..layers.context import PassContext, describe_pass
+from ..layers.drafts import MTP, DraftHead, DSpark, Eagle
 from ..layers.embedding import embed
+from ..layers.stack import Features
 from ..layers.weights import has_main_grad
 from ..ops.batch import Batch, Column
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.gemm import linear
 from ..ops.logprobs import token_logprobs
 from ..ops.logprobs.reference import IGNORED_TARGET
-from .config import ModelConfig
+from .config import ModelConfig, check_drafter
 from .groups import distributed, lone_groups
+from .heads import build_heads, missing_head
 
 # HybridModel asks for one, and uses it only for learned position embeddings. RoPE comes with the spec.
 MAX_SEQUENCE_LENGTH = 2**31 - 1
@@ -33,6 +36,11 @@ class Origin(NamedTuple):
 
 class GDPModel(HybridModel):
     """Made by `build_model` or `load_checkpoint`, on torch's default device."""
+
+    # Only those of `model_config.drafters` exist: Megatron's schedules take any attribute `mtp` for a head.
+    mtp: MTP
+    eagle: Eagle
+    dspark: DSpark
 
     def __init__(self, model_config: ModelConfig, groups: ProcessGroupCollection, initialize: bool = True) -> None:
         # With use_cpu_initialization Megatron draws from torch's generator, and not from its global RNG tracker.
@@ -49,6 +57,9 @@ class GDPModel(HybridModel):
         vars(self.output_weight).pop("zero_out_wgrad", None)
         self.model_config = model_config
         self.origin: Origin | None = None
+        # Last, so that the target draws the same random weights with and without them.
+        for name, head in build_heads(model_config, self.config, groups):
+            self.add_module(name, head)
 
     @property
     def output_weight(self) -> Tensor:
@@ -59,9 +70,25 @@ class GDPModel(HybridModel):
 
     def hidden_states(self, tokens: Tensor, context: PassContext) -> Tensor:
         """[rows] -> [rows, hidden] after the final norm. The ids are trusted, so that nothing waits for the GPU."""
+        return self.decoder(self.embed(tokens).unsqueeze(1), None, context).squeeze(1)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[rows] -> [rows, hidden]. The ids are trusted."""
         check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
-        embedded = embed(tokens, self.embedding.word_embeddings.weight)
-        return self.decoder(embedded.unsqueeze(1), None, context).squeeze(1)
+        return embed(tokens, self.embedding.word_embeddings.weight)
+
+    def features(self, tokens: Tensor, context: PassContext, drafter: str | None = None) -> Features:
+        """The bits of `hidden_states`, and beside them only what the head of `drafter` reads."""
+        if drafter is None:
+            return self.decoder.features(self.embed(tokens), context)
+        head = self.draft_head(drafter)
+        return self.decoder.features(self.embed(tokens), context, head.taps, head.reads_streams)
+
+    def draft_head(self, drafter: str) -> DraftHead:
+        check_drafter(drafter)
+        if not hasattr(self, drafter):
+            raise ValueError(missing_head(drafter))
+        return getattr(self, drafter)
 
     def logprobs(self, tokens: Tensor, targets: Tensor, batch: Batch, temperature: Tensor | None = None) -> Tensor:
         """The training forward: fp32 [rows], the logprob of each row's target, and 0 where that is -100."""

@@ -11,6 +11,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from torch.distributed.checkpoint.api import CheckpointException
 
+from ..layers.drafts import DRAFTERS
 from .model import GDPModel
 
 
@@ -44,9 +45,8 @@ def read_weights(model: GDPModel, folder: Path) -> None:
         if tuple(entry.size) != shard.global_shape:
             raise ValueError(f"{shard.key} has shape {list(entry.size)}; expected {list(shard.global_shape)}")
     whole = {shard.key: torch.empty(shard.global_shape, dtype=shard.dtype, device="cpu") for shard in shards}
-    if extra := [
-        key for key in stored if key.startswith("decoder.") and key not in whole and "_extra_state" not in key
-    ]:
+    parts = tuple(f"{name}." for name in ("decoder", *DRAFTERS))
+    if extra := [key for key in stored if key.startswith(parts) and key not in whole and "_extra_state" not in key]:
         raise ValueError(f"its configuration has no place for the tensor {extra[0]}")
     try:
         with warnings.catch_warnings():

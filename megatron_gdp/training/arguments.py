@@ -29,9 +29,11 @@ class Schedule(Recipe):
     lr_warmup_iters: int
 
 
-RECIPES = {"tiny": Recipe(128, 8, 5e-3), "800m": Recipe(4096, 4, 6e-4)}
+RECIPES = {"tiny": Recipe(128, 8, 5e-3), "tiny-mhc": Recipe(128, 8, 5e-3), "800m": Recipe(4096, 4, 6e-4)}
 FINE_TUNING = Recipe(1024, 4, 5e-5)
+DRAFTING = Recipe(1024, 4, 1e-3)
 MAY_BE_ZERO = {"seed", "min_lr", "lr_warmup_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2"}
+MAY_BE_ZERO |= {"mtp_loss_scaling_factor"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +46,12 @@ class _Run:
     """A folder for checkpoints, curves and summary.json. It must be new or empty, unless --load names it too."""
     steps: Annotated[int, arg(aliases=["--train-iters"])]
     """Optimizer steps of the whole run."""
-    preset: Literal["tiny", "800m"] | None = None
+    preset: Literal["tiny", "tiny-mhc", "800m"] | None = None
     """The model, and with it the default sequence length, batch size and learning rate. Default: tiny."""
     pretrained_checkpoint: str | None = None
     """Start from these weights and their tokenizer: a checkpoint, a Hugging Face folder or a hub name."""
+    drafters: tuple[Literal["mtp", "eagle", "dspark"], ...] = ()
+    """Train only these heads, and leave the rest of --pretrained-checkpoint exactly as it is."""
     load: Path | None = None
     """Resume this run or checkpoint exactly. If it is --out and has no checkpoint yet, the run starts."""
     seed: int = 1234
@@ -123,6 +127,29 @@ class Arguments(TextOptions, _Run):
     max_position_embeddings: int | None = None
     """The longest sequence that the model is meant for."""
     share_embeddings_and_output_weights: bool | None = None
+    enable_mhc_connections: bool | None = None
+    """Hyper-connections: the residual is several streams."""
+    mhc_num_residual_streams: int | None = None
+    mhc_sinkhorn_iterations: int | None = None
+
+    mtp_num_layers: int | None = None
+    """Depths of a multi-token prediction head, which is trained with the model."""
+    mtp_loss_scaling_factor: float | None = None
+    """The weight of its loss beside the model's; 0 leaves the head as it is. Default: 0.1."""
+    unroll_steps: int | None = None
+    """Drafts in a row that --drafters eagle or mtp learns. Default: 4."""
+    eagle_taps: tuple[int, ...] | None = None
+    """The layers whose output EAGLE reads, from 0. Default: the last of each third."""
+    dspark_taps: tuple[int, ...] | None = None
+    """The same for DSpark."""
+    dspark_num_layers: int | None = None
+    """Default: a third of the model's layers, and at most 5."""
+    dspark_block_size: int | None = None
+    """Drafts in a block, at most 8. Default: 7."""
+    dspark_markov_rank: int | None = None
+    """Default: 256."""
+    dspark_anchors: int | None = None
+    """Blocks that are trained in each row. Default: one for every 8 tokens."""
 
     tensor_model_parallel_size: int = 1
     """Only 1 is supported."""
@@ -144,7 +171,19 @@ class Arguments(TextOptions, _Run):
         require("adam_beta2", self.adam_beta2, self.adam_beta2 < 1, "less than 1")
         if self.pretrained_checkpoint is not None:
             require("preset", self.preset, self.preset is None, "none, since --pretrained-checkpoint gives the model")
+        self._check_drafters()
         self.check_text_options()
+
+    def _check_drafters(self) -> None:
+        drafters, factor = " ".join(self.drafters), self.mtp_loss_scaling_factor
+        if drafters:
+            wanted = "--pretrained-checkpoint with it, as the model to draft for"
+            require("drafters", drafters, self.pretrained_checkpoint is not None, wanted)
+            require("mtp_loss_scaling_factor", factor, factor is None, "none, since --drafters freezes the model")
+        unrolls, blocks = not {"eagle", "mtp"}.isdisjoint(self.drafters), "dspark" in self.drafters
+        steps, anchors = self.unroll_steps, self.dspark_anchors
+        require("unroll_steps", steps, steps is None or unrolls, "--drafters eagle or mtp with it")
+        require("dspark_anchors", anchors, anchors is None or blocks, "--drafters dspark with it")
 
     @property
     def preset_name(self) -> str | None:
@@ -159,7 +198,8 @@ class Arguments(TextOptions, _Run):
         return [weight / sum(weights) for weight in weights[:2]]
 
     def schedule(self, ranks: int) -> Schedule:
-        recipe = FINE_TUNING if self.preset_name is None else RECIPES[self.preset_name]
+        pretrained = DRAFTING if self.drafters else FINE_TUNING
+        recipe = pretrained if self.preset_name is None else RECIPES[self.preset_name]
         length, rows = self.seq_length or recipe.seq_length, self.micro_batch_size or recipe.micro_batch_size
         lr, step_rows = self.lr or recipe.lr, self.global_batch_size or rows * ranks
         min_lr = lr / 10 if self.min_lr is None else self.min_lr
@@ -167,6 +207,8 @@ class Arguments(TextOptions, _Run):
         multiple = f"a multiple of {rows * ranks}, which is --micro-batch-size times the number of ranks"
         require("global_batch_size", step_rows, step_rows % (rows * ranks) == 0, multiple)
         require("seq_length", length, length >= 2, "at least 2")
+        anchors = self.dspark_anchors
+        require("dspark_anchors", anchors, (anchors or 0) <= length, f"at most --seq-length, {length}")
         require("min_lr", min_lr, min_lr <= lr, f"at most --lr, {lr}")
         require("lr_warmup_iters", warmup, warmup < self.steps, f"less than --steps, {self.steps}")
         return Schedule(length, rows, lr, step_rows, min_lr, warmup)

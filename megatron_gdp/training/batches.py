@@ -23,6 +23,7 @@ class MicroBatch:
     tokens: Tensor  # [1, rows * seq_length]
     labels: Tensor  # the same shape
     offsets: Tensor  # [sequences + 1]
+    first_row: int = 0  # its place in the order of the data
 
 
 def build_rows(corpus: Corpus, seq_length: int, seed: int, count: int | None) -> GPTDataset:
@@ -60,4 +61,4 @@ def micro_batches(rows: GPTDataset, size: int, rank: int, ranks: int, start: int
         )
         labels[mask == 0] = IGNORED_TARGET
         labels[offsets[1:] - 1] = IGNORED_TARGET
-        yield MicroBatch(tokens[None], labels[None], offsets)
+        yield MicroBatch(tokens[None], labels[None], offsets, first)

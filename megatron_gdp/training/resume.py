@@ -23,7 +23,7 @@ LOCK_FILE = ".lock"
 # Beside the schedule and the architecture. The flags that say how text is read count through the tokens they give.
 DECIDING_FLAGS = (
     "pretrained_checkpoint steps seed split lr_decay_style weight_decay adam_beta1 adam_beta2 clip_grad "
-    "use_distributed_optimizer"
+    "use_distributed_optimizer mtp_loss_scaling_factor unroll_steps dspark_anchors"
 )
 
 
@@ -62,6 +62,7 @@ class Resumption:
 def settings(arguments: Arguments, schedule: Schedule) -> dict[str, Any]:
     """What decides a run's weights, under the names that a user knows."""
     chosen = {"preset": arguments.preset_name} | {name: getattr(arguments, name) for name in DECIDING_FLAGS.split()}
+    chosen["drafters"] = " ".join(sorted(set(arguments.drafters))) or None
     return {"the number of ranks": world_size()} | {flag(name): v for name, v in (chosen | vars(schedule)).items()}
 
 

@@ -63,9 +63,9 @@ class _Loop:
                     report.trained(step, result, time.perf_counter() - began)
                 if validation is not None and (step % arguments.eval_interval == 0 or last):
                     rows = min(len(validation), arguments.eval_iters * schedule.global_batch_size)
-                    loss = trainer.validate(micro_batches(validation, *share), rows)
+                    loss, heads = trainer.validate(micro_batches(validation, *share), rows)
                     if report:
-                        report.validated(step, loss)
+                        report.validated(step, loss, heads)
                 leaves = last or step % (arguments.exit_interval or arguments.steps) == 0
                 due = leaves or step % (arguments.save_interval or arguments.steps) == 0
                 if due:
@@ -150,4 +150,7 @@ def train(arguments: Arguments) -> int:
                 f"{steps * tokens_a_step / len(training.tokens):.2f} epochs of {len(training.tokens):,} tokens "
                 f"in {len(training.sequence_lengths):,} document(s), unigram entropy {entropy:.3f}"
             )
+            if trainer.objective.frozen:
+                trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+                report.say(f"{trained:,} of them are trained, in {' and '.join(trainer.objective.heads)}")
         return _Loop(arguments, trainer, start.tokenizer, data, report).run(training_rows, validation_rows, done)

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..data.dataset import indexed_prefix, stored_tokenizer
 from ..data.encoder import open_tokenizer, vocabulary
 from ..data.options import require
 from ..models import ByteTokenizer, GDPModel, ModelConfig, Tokenizer, build_model, load_checkpoint, preset
+from ..models.config import HEAD_FIELDS
 from ..models.model import Origin
 from .arguments import Arguments
 
@@ -19,16 +21,16 @@ from .arguments import Arguments
 class Start:
     config: ModelConfig
     tokenizer: Tokenizer | None
-    weights: dict[str, Tensor]  # empty for random ones
+    weights: dict[str, Tensor]  # those that it lacks are random
     origin: Origin | None = None
+    new_heads: bool = False
 
     def build(self, seed: int, groups: ProcessGroupCollection) -> GDPModel:
         """Call this once: it lets go of the loaded weights, before the optimizer needs their memory."""
-        model = build_model(self.config, seed, groups, initialize=not self.weights)
+        model = build_model(self.config, seed, groups, initialize=self.new_heads or not self.weights)
         model.origin = self.origin
-        if self.weights:
-            for name, weight in model.named_parameters():
-                weight.data.copy_(self.weights.pop(name))
+        for name in list(self.weights):
+            model.get_parameter(name).data.copy_(self.weights.pop(name))
         return model
 
 
@@ -39,13 +41,13 @@ def choose_start(arguments: Arguments, resumed: Path | None) -> Start:
     source = resumed or arguments.pretrained_checkpoint
     if source is not None:
         model, own = load_checkpoint(source)
-        # This limit shapes no weight, so fine-tuning may move it.
-        free = {name: flags.pop(name) for name in flags.keys() & {"max_position_embeddings"} if resumed is None}
+        stored = model.model_config
+        config = stored if resumed else _extend(stored, flags, arguments)
+        _check_head_flags(config, arguments)
         for name, value in flags.items():
-            wanted = getattr(model.model_config, name)
-            require(name, value, value == wanted, f"{wanted!r}, as in {source}, or no such flag")
-        # The optimizer does not scale the loss, as float16 would need.
-        config = dataclasses.replace(model.model_config, dtype="bfloat16", **free)
+            wanted = getattr(config, name)
+            same = value == wanted or (name == "hybrid_layer_pattern" and value == config.unified_pattern)
+            require(name, value, same, f"{wanted!r}, as in {source}, or no such flag")
         tokenizer = _choose_tokenizer(arguments, own, source)
         if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
             raise ValueError(
@@ -53,11 +55,12 @@ def choose_start(arguments: Arguments, resumed: Path | None) -> Start:
                 f"expected at most {config.vocab_size}, the vocabulary of {source}"
             )
         weights = {name: weight.detach() for name, weight in model.named_parameters()}
-        return Start(config, tokenizer, weights, model.origin)
+        return Start(config, tokenizer, weights, model.origin, config.drafters != stored.drafters)
     assert arguments.preset_name is not None
     config, tokenizer = preset(arguments.preset_name), _choose_tokenizer(arguments, None, None)
     if tokenizer is not None and not isinstance(tokenizer, ByteTokenizer):
         config = dataclasses.replace(config, vocab_size=tokenizer.vocab_size)
+    _check_head_flags(config.with_drafter("mtp") if _asks_for_mtp(arguments) else config, arguments)
     config = dataclasses.replace(config, **flags)
     # The ids of a dataset without a tokenizer are taken for bytes only by a model that has no others.
     if tokenizer is None and (indexed_prefix(arguments.data) is None or config.vocab_size <= ByteTokenizer.vocab_size):
@@ -65,6 +68,32 @@ def choose_start(arguments: Arguments, resumed: Path | None) -> Start:
     least = 0 if tokenizer is None else tokenizer.vocab_size
     require("vocab_size", config.vocab_size, config.vocab_size >= least, f"at least the tokenizer's {least}")
     return Start(config, tokenizer, {})
+
+
+def _asks_for_mtp(arguments: Arguments) -> bool:
+    return arguments.mtp_num_layers is not None or "/" in (arguments.hybrid_layer_pattern or "")
+
+
+def _extend(stored: ModelConfig, flags: dict[str, Any], arguments: Arguments) -> ModelConfig:
+    """A pretrained model with the heads that the run adds to it."""
+    asked = arguments.drafters or (("mtp",) if _asks_for_mtp(arguments) else ())
+    new = [name for name in asked if name not in stored.drafters]
+    # The context limit shapes no weight, so a run may move it.
+    free = {"max_position_embeddings", *(field for name in new for field in HEAD_FIELDS[name])}
+    # The optimizer does not scale the loss, as a float16 model would need. A frozen one keeps its bytes.
+    config = stored if arguments.drafters else dataclasses.replace(stored, dtype="bfloat16")
+    for name in new:
+        config = config.with_drafter(name)
+    return dataclasses.replace(config, **{name: flags[name] for name in free & flags.keys()})
+
+
+def _check_head_flags(config: ModelConfig, arguments: Arguments) -> None:
+    """Nothing is said about a head that the model will not have."""
+    for head, fields in HEAD_FIELDS.items():
+        for name in () if head in config.drafters else fields:
+            require(name, getattr(arguments, name), getattr(arguments, name) is None, f"--drafters {head} with it")
+    factor = arguments.mtp_loss_scaling_factor
+    require("mtp_loss_scaling_factor", factor, factor is None or "mtp" in config.drafters, "--mtp-num-layers with it")
 
 
 def _choose_tokenizer(arguments: Arguments, own: Tokenizer | None, source: object) -> Tokenizer | None:

@@ -1,9 +1,8 @@
 """A training step and a validation, on Megatron's data parallelism, forward-backward function and optimizer."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,10 @@ from ..models import GDPModel
 from ..ops.logprobs.reference import IGNORED_TARGET
 from .arguments import Arguments, Schedule
 from .batches import MicroBatch
+from .draft_losses import Score
+from .objective import Objective
+
+type HeadFigures = dict[str, dict[str, list[float]]]  # by head, its "loss" and "accuracy" at each depth
 
 
 @dataclass(frozen=True)
@@ -25,26 +28,19 @@ class StepResult:
     loss: float
     learning_rate: float
     gradient_norm: float
+    heads: HeadFigures = field(default_factory=dict)
 
 
-def _sum_losses(targets: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What to differentiate, its number of targets, and both again for the report."""
-    total = losses.sum()
-    return total, targets, torch.stack([total.detach().double(), targets.double()])
-
-
-def _forward(batches: Iterator[MicroBatch], model: DistributedDataParallel) -> tuple[Tensor, Callable[..., object]]:
-    batch, device = next(batches), model.module.output_weight.device
-    labels = batch.labels.to(device)
-    packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.offsets)
-    losses = model(batch.tokens.to(device), labels=labels, packed_seq_params=packing)
-    return losses, functools.partial(_sum_losses, (labels != IGNORED_TARGET).sum(dtype=torch.int32))
+def _figures(sums: Tensor) -> dict[str, list[float]]:
+    score = Score(*sums)
+    loss, accuracy = score.loss / score.targets.clamp(min=1), score.agreed / score.compared.clamp(min=1)
+    return {"loss": loss.tolist(), "accuracy": accuracy.tolist()}
 
 
 class Trainer:
     def __init__(self, model: GDPModel, arguments: Arguments, schedule: Schedule) -> None:
         config, self.groups = model.config, model.pg_collection
-        self.schedule = schedule
+        self.schedule, self.objective = schedule, Objective(model, arguments, schedule.seq_length)
         # Gradients are sums, divided once by the targets of the whole step, however rows fall on ranks.
         config.calculate_per_token_loss = True
         config.finalize_model_grads_func = finalize_model_grads
@@ -88,14 +84,16 @@ class Trainer:
         self.scheduler.step(1)
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        loss = self._check_finite("training loss", self._run(batches, self.schedule.global_batch_size, False))
+        loss, heads = self._run(batches, self.schedule.global_batch_size, False)
+        self._check_finite("training loss", loss)
         _, norm, _ = self.optimizer.step()
         norm = self._check_finite("gradient norm", float(norm))
-        return StepResult(loss, self.optimizer.param_groups[0]["lr"], norm)
+        return StepResult(loss, self.optimizer.param_groups[0]["lr"], norm, heads)
 
     @torch.no_grad()
-    def validate(self, batches: Iterator[MicroBatch], rows: int) -> float:
-        return self._check_finite("validation loss", self._run(batches, rows, True))
+    def validate(self, batches: Iterator[MicroBatch], rows: int) -> tuple[float, HeadFigures]:
+        loss, heads = self._run(batches, rows, True)
+        return self._check_finite("validation loss", loss), heads
 
     @torch.no_grad()
     def check_weights(self) -> None:
@@ -103,10 +101,26 @@ class Trainer:
         largest = torch.stack([weight.abs().max().float() for weight in self.model.parameters()]).max()
         self._check_finite("largest weight", float(largest))
 
-    def _run(self, batches: Iterator[MicroBatch], rows: int, forward_only: bool) -> float:
-        """The mean loss of at least `rows` rows, the same number on every rank."""
+    def _forward(
+        self, batches: Iterator[MicroBatch], model: DistributedDataParallel
+    ) -> tuple[Tensor, Callable[[Tensor], object]]:
+        """Megatron wants a tensor, and a function from it to a sum, its number of targets, and what to report."""
+        batch, device = next(batches), model.module.output_weight.device
+        labels = batch.labels.to(device)
+        targets = (labels != IGNORED_TARGET).sum(dtype=torch.int32)
+        if self.objective.heads:
+            total, loss, scores = self.objective(batch)
+        else:
+            packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.offsets)
+            total = loss = model(batch.tokens.to(device), labels=labels, packed_seq_params=packing).sum()
+            scores = {}
+        sums = scores | {"model": torch.stack([loss.double(), targets.double()])}
+        return total, lambda total: (total, targets, {name: part.detach().double() for name, part in sums.items()})
+
+    def _run(self, batches: Iterator[MicroBatch], rows: int, forward_only: bool) -> tuple[float, HeadFigures]:
+        """The mean loss of at least `rows` rows and the heads' figures, the same on every rank."""
         sums = get_forward_backward_func()(
-            forward_step_func=_forward,
+            forward_step_func=self._forward,
             data_iterator=batches,
             model=self.model,
             num_microbatches=math.ceil(rows / self.rows_a_pass),
@@ -115,10 +129,12 @@ class Trainer:
             forward_only=forward_only,
             pg_collection=self.groups,
         )
-        totals = torch.stack(sums).sum(0)
+        totals = torch.stack([torch.cat([part.flatten() for part in passed.values()]) for passed in sums]).sum(0)
         dist.all_reduce(totals, group=self.groups.dp)
-        loss, targets = totals.tolist()
-        return loss / max(targets, 1)
+        parts = totals.cpu().split([part.numel() for part in sums[0].values()])
+        named = {name: part.view_as(like) for (name, like), part in zip(sums[0].items(), parts, strict=True)}
+        loss, targets = named.pop("model").tolist()
+        return loss / max(targets, 1), {name: _figures(part) for name, part in named.items()}
 
     def _check_finite(self, name: str, value: float) -> float:
         """`value` is the same on every rank, so all of them stop."""

@@ -1,6 +1,7 @@
 """Opening and writing the folder of a Hugging Face model."""
 
 import os
+import warnings
 
 import tokenizers
 import torch.distributed as dist
@@ -22,8 +23,8 @@ from ..tokenizer import (
     end_ids,
 )
 from .architectures import ARCHITECTURES
-from .settings import read_settings, text_settings, write_settings
-from .weight_files import INDEX_FILE, fetch_weights, read_weights, write_weights
+from .settings import MTP_DEPTHS, names_mtp, read_settings, text_settings, write_settings
+from .weight_files import INDEX_FILE, fetch_weights, holds_mtp, read_weights, write_weights
 
 CONFIG_FILE = "config.json"
 OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "tekken.json", SETTINGS_FILE)
@@ -45,7 +46,10 @@ def load_huggingface(
             f"it has {others[0]} but no {TOKENIZER_FILE}, the one kind of tokenizer that is read; "
             "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
         )
-    files = fetch_weights(source, folder)
+    files = fetch_weights(source, folder, names_mtp(settings))
+    # transformers saves a model without its draft head, and leaves the head in config.json.
+    if names_mtp(settings) and holds_mtp(files):
+        config = config.with_drafter("mtp")
     model = build_model(config, groups=groups, initialize=False)
     model.origin = Origin(settings, read_weights(model, files))
     return model, tokenizer
@@ -78,7 +82,8 @@ def _tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, str]:
 
 def save_huggingface(model: GDPModel, tokenizer: Tokenizer | None, folder: str | os.PathLike[str]) -> None:
     """Write `folder` for transformers, whole or not at all. Under torch.distributed every rank calls this."""
-    config, origin = check_model(model).model_config, model.origin
+    whole, origin = check_model(model).model_config, model.origin
+    config = whole.without_drafters()
     if origin is not None and read_settings(origin.settings) == config:
         dtypes = {key: config.dtype for key in ("dtype", "torch_dtype") if key in origin.settings}
         settings = (
@@ -87,6 +92,15 @@ def save_huggingface(model: GDPModel, tokenizer: Tokenizer | None, folder: str |
         narrow = {name: DTYPES[dtype] for name, dtype in origin.dtypes.items()}
     else:
         settings, narrow = write_settings(config), {}
-    with staged(folder, _tokenizer_files(tokenizer) | {CONFIG_FILE: json_text(settings)}) as staging:
+    with_head = settings | {MTP_DEPTHS: whole.mtp_num_layers}
+    mtp = names_mtp(with_head)
+    if left_out := [name for name in whole.drafters if not (mtp and name == "mtp")]:
+        warnings.warn(
+            f"the export leaves out the draft head of {' and '.join(left_out)}: "
+            "a Hugging Face folder has a place only for the single MTP depth of qwen3_5_text",
+            stacklevel=2,
+        )
+    files = _tokenizer_files(tokenizer) | {CONFIG_FILE: json_text(with_head if mtp else settings)}
+    with staged(folder, files) as staging:
         if dist.get_rank() == 0:
-            write_weights(model, narrow, staging)
+            write_weights(model, narrow, mtp, staging)

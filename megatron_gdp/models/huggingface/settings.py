@@ -16,6 +16,7 @@ from .architectures import (
 )
 
 LAYER_TYPES = {"full_attention": "*-", "linear_attention": "M-"}
+MTP_DEPTHS = "mtp_num_hidden_layers"
 REQUIRED = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "initializer_range": 0.02}
 
@@ -132,6 +133,12 @@ def read_settings(settings: Settings) -> ModelConfig:
         keys = {name: f"{key} (our {name})" for key, name in architecture.renamed.items() if key != name}
         message = re.sub(r"^\w+", lambda word: keys.get(word[0], word[0]), str(error))
         raise ValueError(f"config.json describes a model that is not supported: {message}") from error
+
+
+def names_mtp(settings: Settings) -> bool:
+    """Whether a text model's config.json announces the draft head that is read: one depth, sharing the embedding."""
+    hybrid = ARCHITECTURES[settings["model_type"]].hybrid
+    return hybrid and settings.get(MTP_DEPTHS) == 1 and not settings.get("mtp_use_dedicated_embeddings")
 
 
 def _describe(config: ModelConfig, model_type: str) -> Settings:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...layers import AttentionLayer, GDPLayer, MLPLayer
+from ...layers.drafts.mtp import Depth
 from ..model import GDPModel
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -73,8 +74,20 @@ def _mlp(layer: MLPLayer) -> Iterator[tuple[str, Place]]:
     yield "mlp.down_proj.weight", Place.of(layer.mlp.linear_fc2.weight)
 
 
-def places(model: GDPModel) -> dict[str, Place]:
-    """By Hugging Face name. They cover every parameter but the rows that pad the vocabulary."""
+def _mtp(depth: Depth) -> Iterator[tuple[str, Place]]:
+    own = {
+        "fc": depth.eh_proj,
+        "pre_fc_norm_embedding": depth.enorm,
+        "pre_fc_norm_hidden": depth.hnorm,
+        "norm": depth.final_layernorm,
+    }
+    yield from ((f"mtp.{name}.weight", Place.of(module.weight)) for name, module in own.items())
+    attention, mlp = depth.mtp_model_layer.layers
+    yield from ((f"mtp.layers.0.{name}", place) for name, place in (*_attention(attention), *_mlp(mlp)))
+
+
+def places(model: GDPModel, mtp: bool) -> dict[str, Place]:
+    """By Hugging Face name. They cover the target but the rows that pad its vocabulary, and with `mtp` that head."""
     tables = {EMBEDDING: model.embedding.word_embeddings.weight}
     if not model.share_embeddings_and_output_weights:
         tables[HEAD] = model.output_weight
@@ -85,4 +98,6 @@ def places(model: GDPModel) -> dict[str, Place]:
         else:
             entries = _attention(layer) if isinstance(layer, AttentionLayer) else _gated_delta_net(layer)
         found |= {f"model.layers.{index // 2}.{name}": place for name, place in entries}
+    if mtp:
+        found.update(_mtp(model.mtp.layers[0]))
     return found | {"model.norm.weight": Place.of(model.decoder.final_norm.weight)}

@@ -18,18 +18,23 @@ from ..model import GDPModel
 from .tensors import EMBEDDING, HEAD, places
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-# Qwen3.5's vision tower and draft head, and a table that old Llama files carry and that follows from config.json.
-LEFT_OUT = re.compile(r"(model\.visual|mtp)\..*|.*\.rotary_emb\.inv_freq")
+# Qwen3.5's vision tower, and a table that old Llama files carry and that follows from config.json.
+LEFT_OUT = re.compile(r"model\.visual\..*|.*\.rotary_emb\.inv_freq")
+MTP_PREFIX = "mtp."
 
 
-def fetch_weights(source: Source, folder: Path) -> list[Path]:
+def _is_read(key: str, mtp: bool) -> bool:
+    return mtp if key.startswith(MTP_PREFIX) else not LEFT_OUT.fullmatch(key)
+
+
+def fetch_weights(source: Source, folder: Path, mtp: bool) -> list[Path]:
     """The files that hold the text model. `folder` has the index already, if there is one."""
     names = [WEIGHTS_FILE]
     if (folder / INDEX_FILE).is_file():
         shards = read_object(folder / INDEX_FILE).get("weight_map")
         if not isinstance(shards, dict) or not all(re.fullmatch(r"\w[\w.-]*", str(name)) for name in shards.values()):
             raise ValueError(f"{INDEX_FILE} is malformed (expected a weight_map from tensors to files in its folder)")
-        names = sorted({str(name) for key, name in shards.items() if not LEFT_OUT.fullmatch(key)})
+        names = sorted({str(name) for key, name in shards.items() if _is_read(key, mtp)})
     folder = source.fetch(names)
     for name in names:
         if not (folder / name).is_file():
@@ -38,7 +43,7 @@ def fetch_weights(source: Source, folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _opened(files: list[Path]) -> Iterator[dict[str, tuple[Any, str]]]:
+def _opened(files: list[Path], mtp: bool) -> Iterator[dict[str, tuple[Any, str]]]:
     """By its name in a text model, each tensor's open file and its key there."""
     with contextlib.ExitStack() as stack:
         stored: dict[str, tuple[Any, str]] = {}
@@ -47,7 +52,7 @@ def _opened(files: list[Path]) -> Iterator[dict[str, tuple[Any, str]]]:
                 opened = stack.enter_context(safe_open(file, "pt"))
             except (SafetensorError, OSError) as error:
                 raise ValueError(f"{file.name} is damaged, incomplete or a Git LFS pointer ({error})") from error
-            for key in filter(lambda key: not LEFT_OUT.fullmatch(key), opened.keys()):
+            for key in filter(lambda key: _is_read(key, mtp), opened.keys()):
                 name = key.replace("model.language_model.", "model.", 1)
                 if name in stored:
                     raise ValueError(f"it has the tensor {name} twice")
@@ -55,14 +60,20 @@ def _opened(files: list[Path]) -> Iterator[dict[str, tuple[Any, str]]]:
         yield stored
 
 
+def holds_mtp(files: list[Path]) -> bool:
+    with _opened(files, True) as stored:
+        return any(name.startswith(MTP_PREFIX) for name in stored)
+
+
 @torch.no_grad()
 def read_weights(model: GDPModel, files: list[Path]) -> dict[str, str]:
     """Fill `model`, one tensor at a time. Returns the stored dtype of each tensor that the model holds in a wider."""
-    wanted = places(model)
+    mtp = "mtp" in model.model_config.drafters
+    wanted = places(model, mtp)
     widened, rounded = {}, []
     for table in (model.embedding.word_embeddings.weight, model.output_weight):
         table[model.model_config.vocab_size :] = 0
-    with _opened(files) as stored:
+    with _opened(files, mtp) as stored:
 
         def read(name: str) -> torch.Tensor:
             return stored[name][0].get_tensor(stored[name][1])
@@ -95,9 +106,9 @@ def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
-def write_weights(model: GDPModel, narrow: dict[str, torch.dtype], folder: Path) -> None:
+def write_weights(model: GDPModel, narrow: dict[str, torch.dtype], mtp: bool, folder: Path) -> None:
     """A tensor named in `narrow` is stored in that dtype, unless this would round it."""
-    tensors = {name: place.gather() for name, place in places(model).items()}
+    tensors = {name: place.gather() for name, place in places(model, mtp).items()}
     tensors |= {name: tensors[name].to(dtype) for name, dtype in narrow.items() if _fits(tensors[name], dtype)}
     try:
         save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
