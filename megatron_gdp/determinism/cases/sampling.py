@@ -2,17 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.sampling import reference, stages
+from ...ops.sampling import Draw, argmax, reference, stages
 from ...ops.sampling.choose import choose_kernel
 from ...ops.sampling.count import count_kernel
 from ...ops.sampling.cut import cut_kernel
 from ...ops.sampling.draw import draw_kernel
+from ...ops.sampling.perturb import perturb_kernel
 from ...ops.sampling.survey import survey_kernel
 from ..entry import ROW_BY_ROW, Case, Entry
 
@@ -61,10 +63,25 @@ def _awkward(device: torch.device) -> tuple[Any, ...]:
     return _arguments(logits, settings, True)
 
 
+def _without_logprobs(build: Callable[..., tuple[Any, ...]], noisy: bool, device: torch.device) -> tuple[Any, ...]:
+    logits, *settings, _ = build(device)
+    return (logits, Draw(*settings)) if noisy else (logits,)
+
+
+def _draft_cases(noisy: bool) -> list[Case]:
+    return [
+        Case("small", partial(_without_logprobs, partial(_plain, 10, 256), noisy)),
+        Case("awkward", partial(_without_logprobs, _awkward, noisy)),
+        Case("800m", partial(_without_logprobs, partial(_plain, 15 if noisy else 2, 131072), noisy), gpu_only=noisy),
+    ]
+
+
+STAGES = [survey_kernel, count_kernel, cut_kernel, draw_kernel]
+
 ENTRIES: list[Entry] = [
     Entry(
         "sampling.sample",
-        [survey_kernel, count_kernel, cut_kernel, draw_kernel, choose_kernel],
+        [*STAGES, choose_kernel],
         stages.sample,
         reference.sample,
         [
@@ -73,5 +90,22 @@ ENTRIES: list[Entry] = [
             Case("800m", partial(_plain, 100, 131072), gpu_only=True),
         ],
         batch=ROW_BY_ROW,
-    )
+    ),
+    Entry("sampling.pick", [*STAGES, choose_kernel], stages.pick, reference.pick, _draft_cases(True), batch=ROW_BY_ROW),
+    Entry(
+        "sampling.perturb",
+        [*STAGES, perturb_kernel],
+        stages.perturb,
+        reference.perturb,
+        _draft_cases(True),
+        batch=ROW_BY_ROW,
+    ),
+    Entry(
+        "sampling.argmax",
+        [argmax.argmax_kernel],
+        argmax.argmax,
+        reference.argmax,
+        _draft_cases(False),
+        batch=ROW_BY_ROW,
+    ),
 ]

@@ -1,5 +1,6 @@
 """Seeded sampling whose noise depends only on (seed, sample index, position, token id)."""
 
-from .op import sample
+from .op import perturb, pick, sample
+from .reference import Draw
 
-__all__ = ["sample"]
+__all__ = ["Draw", "perturb", "pick", "sample"]

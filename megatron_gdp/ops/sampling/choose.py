@@ -1,4 +1,4 @@
-"""Stage 5: choose each row's token among its tiles' candidates, and work out its logprob."""
+"""Stage 5: choose each row's token among its tiles' candidates, and work out its logprob if that is wanted."""
 
 import triton
 import triton.language as tl
@@ -49,13 +49,13 @@ def choose_kernel(
     positions: tl.tensor,
     logprob_temperature: tl.tensor,
     maxima: tl.tensor,
-    masses: tl.tensor,
+    masses: tl.tensor | None,
     cuts: tl.tensor,
     best_above: tl.tensor,
     best_tied: tl.tensor,
     tie_counts: tl.tensor,
     tokens: tl.tensor,
-    logprobs: tl.tensor,
+    logprobs: tl.tensor | None,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -68,7 +68,10 @@ def choose_kernel(
     _, cutoff, ties = load_cut(cuts, row, logits.dtype.element_ty)
     logprob_inverse = load_inverse_temperature(logprob_temperature, row)
     row_maxima = load_row(maxima, row, block_count, -INFINITY, BLOCKS)
-    top, log_mass = merge_blocks(row_maxima, load_row(masses, row, block_count, 0.0, BLOCKS), logprob_inverse)
+    if logprobs is None:
+        top = tl.max(row_maxima, 0)
+    else:
+        top, log_mass = merge_blocks(row_maxima, load_row(masses, row, block_count, 0.0, BLOCKS), logprob_inverse)
     if ties == GREEDY:
         start = first_index(row_maxima == top) * BLOCK
         token = start + first_index(load_ordered(logits, start + tl.arange(0, BLOCK), vocab_size) == top)
@@ -89,6 +92,9 @@ def choose_kernel(
             kept = (values == cutoff) & (tl.cumsum((values == cutoff).to(tl.int32), 0) <= ties)
             best = tl.maximum(best, best_candidate(noisy_scores(values, top, inverse, bits), columns, kept))
         token = key_id(best)
-    result = logprob(load_ordered(logits, token, vocab_size), top, log_mass, logprob_inverse)
-    tl.store(tokens + row, token)
-    tl.store(logprobs + row, tl.where(valid & (result == result), result, float("nan")))
+    if logprobs is None:
+        tl.store(tokens + row, token)
+    else:
+        result = logprob(load_ordered(logits, token, vocab_size), top, log_mass, logprob_inverse)
+        tl.store(tokens + row, token)
+        tl.store(logprobs + row, tl.where(valid & (result == result), result, float("nan")))

@@ -1,4 +1,4 @@
-"""The checked entry point."""
+"""The checked entry points."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,31 @@ from torch import Tensor
 from ..arithmetic.backend import Twins, uses_kernels
 from ..checks import HALF, check_tensor
 from ..logprobs.checks import check_temperature, check_values, resolve_vocab_size, unpadded
-from . import reference, stages
+from . import argmax, reference, stages
+from .reference import Draw
 
 _sample = Twins(stages.sample, reference.sample)
+_pick = Twins(stages.pick, reference.pick)
+_perturb = Twins(stages.perturb, reference.perturb)
+_argmax = Twins(argmax.argmax, reference.argmax)
+
+
+def _checked_logits(logits: Tensor, vocab_size: int | None) -> Tensor:
+    check_tensor("logits", logits, ["rows", "padded_vocab"], HALF)
+    return unpadded(logits, resolve_vocab_size(vocab_size, logits.shape[1]))
+
+
+def _checked_draw(draw: Draw, logits: Tensor) -> Draw:
+    rows, device = len(logits), logits.device
+    check_temperature("temperature", draw.temperature, rows, device)
+    dtypes = torch.int32, torch.float32, torch.float32, torch.int64, torch.int32, torch.int32
+    for name, setting, dtype in zip(Draw._fields[1:], draw[1:], dtypes, strict=True):
+        check_tensor(name, setting, [rows], [dtype], device)
+    if not uses_kernels(logits):
+        check_values("top_k", draw.top_k, draw.top_k >= 0, "a number of tokens, or 0 to keep all")
+        for name, share in (("top_p", draw.top_p), ("min_p", draw.min_p)):
+            check_values(name, share, (share >= 0) & (share <= 1), "a probability from 0 to 1")
+    return Draw(*(setting.detach().contiguous() for setting in draw))
 
 
 def sample(
@@ -39,32 +61,22 @@ def sample(
     A setting out of range is an error on the CPU. On a GPU, which is not waited for, that row's logprob is NaN, as it
     is anywhere for a row that holds NaN or +inf, or only -inf. Tokens are always in range.
     """
-    check_tensor("logits", logits, ["rows", "padded_vocab"], HALF)
-    rows, device = len(logits), logits.device
-    vocab_size = resolve_vocab_size(vocab_size, logits.shape[1])
-    check_temperature("temperature", temperature, rows, device)
-    check_tensor("top_k", top_k, [rows], [torch.int32], device)
-    check_tensor("top_p", top_p, [rows], [torch.float32], device)
-    min_p = torch.zeros_like(top_p) if min_p is None else min_p
-    check_tensor("min_p", min_p, [rows], [torch.float32], device)
-    check_tensor("seeds", seeds, [rows], [torch.int64], device)
-    check_tensor("sample_indices", sample_indices, [rows], [torch.int32], device)
-    check_tensor("positions", positions, [rows], [torch.int32], device)
+    logits = _checked_logits(logits, vocab_size)
+    min_p = logits.new_zeros(len(logits), dtype=torch.float32) if min_p is None else min_p
+    draw = _checked_draw(Draw(temperature, top_k, top_p, min_p, seeds, sample_indices, positions), logits)
     if logprob_temperature is not None:
-        check_temperature("logprob_temperature", logprob_temperature, rows, device)
+        check_temperature("logprob_temperature", logprob_temperature, len(logits), logits.device)
         logprob_temperature = logprob_temperature.detach().contiguous()
-    if not uses_kernels(logits):
-        check_values("top_k", top_k, top_k >= 0, "a number of tokens, or 0 to keep all")
-        for name, share in (("top_p", top_p), ("min_p", min_p)):
-            check_values(name, share, (share >= 0) & (share <= 1), "a probability from 0 to 1")
-    return _sample(
-        unpadded(logits, vocab_size),
-        temperature.detach().contiguous(),
-        top_k.contiguous(),
-        top_p.detach().contiguous(),
-        min_p.detach().contiguous(),
-        seeds.contiguous(),
-        sample_indices.contiguous(),
-        positions.contiguous(),
-        logprob_temperature,
-    )
+    return _sample(logits, *draw, logprob_temperature)
+
+
+def pick(logits: Tensor, draw: Draw | None, vocab_size: int | None = None) -> Tensor:
+    """The tokens of `sample`, without the softmax that its logprobs need. None is temperature 0, in one launch."""
+    logits = _checked_logits(logits, vocab_size)
+    return _argmax(logits) if draw is None else _pick(logits, _checked_draw(draw, logits))
+
+
+def perturb(logits: Tensor, draw: Draw, vocab_size: int | None = None) -> Tensor:
+    """fp32 [rows, vocab_size], whose argmax `pick` takes: tempered, with noise, and -inf where a filter drops."""
+    logits = _checked_logits(logits, vocab_size)
+    return _perturb(logits, _checked_draw(draw, logits))

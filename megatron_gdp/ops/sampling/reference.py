@@ -8,6 +8,7 @@ highest is drawn, the lowest id among equals.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,6 +58,49 @@ def kept_tokens(logits: Tensor, top: Tensor, inverse: Tensor, top_k: Tensor, top
     return torch.empty_like(kept).scatter_(1, tokens, kept)
 
 
+class Draw(NamedTuple):
+    """The settings of `sample` that decide each row's token."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+    sample_indices: Tensor
+    positions: Tensor
+
+
+def _valid(logits: Tensor, draw: Draw) -> Tensor:
+    shares = (draw.top_p >= 0) & (draw.top_p <= 1) & (draw.min_p >= 0) & (draw.min_p <= 1)
+    return (softmax.inverse_temperature(draw.temperature, logits) > 0) & (draw.top_k >= 0) & shares
+
+
+def perturb(logits: Tensor, draw: Draw) -> Tensor:
+    """The fp32 scores whose argmax is drawn. A row with bad settings or no distribution keeps its logits."""
+    temperature, top_k, top_p, min_p, seeds, sample_indices, positions = draw
+    logits = softmax.ordered(logits)
+    top, inverse = logits.amax(1) + 0.0, softmax.inverse_temperature(temperature, logits)
+    noisy = _valid(logits, draw) & (temperature > 0) & top.isfinite()
+    scores = logits.clone()
+    if noisy.any():
+        noise = gumbel(random_bits(seeds[noisy], sample_indices[noisy], positions[noisy], logits.shape[1]))
+        tempered = (logits[noisy] - top[noisy, None]) * inverse[noisy, None]
+        scores[noisy] = torch.where(tempered >= eager.log(min_p[noisy, None]), tempered + noise, -math.inf)
+    filtered = noisy & ((top_k > 0) | (top_p < 1))
+    if filtered.any():
+        kept = kept_tokens(logits[filtered], *(values[filtered, None] for values in (top, inverse, top_k, top_p)))
+        scores[filtered] = torch.where(kept, scores[filtered], -math.inf)
+    return scores
+
+
+def argmax(logits: Tensor) -> Tensor:
+    return softmax.ordered(logits).argmax(1)
+
+
+def pick(logits: Tensor, draw: Draw) -> Tensor:
+    return perturb(logits, draw).argmax(1)
+
+
 def sample(
     logits: Tensor,
     temperature: Tensor,
@@ -68,22 +112,10 @@ def sample(
     positions: Tensor,
     logprob_temperature: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Tokens and their logprobs, for unpadded logits. A row with bad settings or no distribution takes its argmax."""
-    logits = softmax.ordered(logits)
-    logprob_inverse = softmax.inverse_temperature(logprob_temperature, logits)
-    top, log_mass = softmax.merge_blocks(*softmax.summarize_blocks(logits, logprob_inverse), logprob_inverse)
-    inverse = softmax.inverse_temperature(temperature, logits)
-    valid = (inverse > 0) & (top_k >= 0) & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    noisy = valid & (temperature > 0) & top.isfinite()
-    scores = logits.clone()
-    if noisy.any():
-        noise = gumbel(random_bits(seeds[noisy], sample_indices[noisy], positions[noisy], logits.shape[1]))
-        tempered = (logits[noisy] - top[noisy, None]) * inverse[noisy, None]
-        scores[noisy] = torch.where(tempered >= eager.log(min_p[noisy, None]), tempered + noise, -math.inf)
-    filtered = noisy & ((top_k > 0) | (top_p < 1))
-    if filtered.any():
-        kept = kept_tokens(logits[filtered], *(values[filtered, None] for values in (top, inverse, top_k, top_p)))
-        scores[filtered] = torch.where(kept, scores[filtered], -math.inf)
-    tokens = scores.argmax(1)
-    logprobs = softmax.logprob(logits.gather(1, tokens[:, None])[:, 0], top, log_mass, logprob_inverse)
-    return tokens, torch.where(valid & ~logprobs.isnan(), logprobs, math.nan)
+    """Tokens and their logprobs, for unpadded logits."""
+    draw = Draw(temperature, top_k, top_p, min_p, seeds, sample_indices, positions)
+    tokens, logits = pick(logits, draw), softmax.ordered(logits)
+    inverse = softmax.inverse_temperature(logprob_temperature, logits)
+    top, log_mass = softmax.merge_blocks(*softmax.summarize_blocks(logits, inverse), inverse)
+    logprobs = softmax.logprob(logits.gather(1, tokens[:, None])[:, 0], top, log_mass, inverse)
+    return tokens, torch.where(_valid(logits, draw) & ~logprobs.isnan(), logprobs, math.nan)

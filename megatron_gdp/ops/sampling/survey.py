@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arithmetic.launch import await_inputs
-from ..logprobs.softmax import BLOCK, load_inverse_temperature, summarize_tile
+from ..logprobs.softmax import BLOCK, load_inverse_temperature, load_ordered, summarize_tile
 from .filters import BINS, load_settings
 
 
@@ -18,7 +18,7 @@ def survey_kernel(
     top_p: tl.tensor,
     logprob_temperature: tl.tensor,
     maxima: tl.tensor,
-    masses: tl.tensor,
+    masses: tl.tensor | None,
     histograms: tl.tensor,
     total_masses: tl.tensor,
     TILE: tl.constexpr,
@@ -30,7 +30,12 @@ def survey_kernel(
     logits += row * row_stride
     first_block = row * tl.cdiv(vocab_size, BLOCK)
     for tile in range(part, tl.cdiv(vocab_size, TILE), parts):
-        summarize_tile(logits, vocab_size, tile, inverse, maxima + first_block, masses + first_block, TILE)
+        if masses is None:
+            blocks = tile * (TILE // BLOCK) + tl.arange(0, TILE // BLOCK)
+            values = load_ordered(logits, blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], vocab_size)
+            tl.store(maxima + first_block + blocks, tl.max(values, 1) + 0.0, blocks * BLOCK < vocab_size)
+        else:
+            summarize_tile(logits, vocab_size, tile, inverse, maxima + first_block, masses + first_block, TILE)
     if filtered:
         for tile in range(part, BINS // TILE, parts):
             tl.store(histograms + row * BINS + tile * TILE + tl.arange(0, TILE), 0)
