@@ -31,7 +31,9 @@ class ModelOptions:
     num_speculative_tokens: int = 3
     """Drafts in each step."""
     draft_topk: int = 1
-    """Above 1, drafts form a tree with this many branches at a token."""
+    """Above 1, the drafts of mtp and eagle form a tree."""
+    adaptive_drafts: bool = True
+    """Verify fewer drafts while load or poor acceptance would make them cost time."""
     max_context: int | None = None
     """The most tokens that prompt and output may hold together. Default: 8192, or the model's limit if lower."""
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 
 def _complaint(panel: str) -> str:
-    # tyro draws it in a box, between a title and a pointer to --help.
-    body = panel.partition("\n")[2].partition("For full helptext")[0]
-    text = re.sub(r"(\x1b\[[\d;]*m|[\u2500-\u257f\s])+", " ", body).strip()
+    # tyro draws it in a box, of ASCII if need be, between a title and a pointer to --help.
+    body = re.sub(r"\x1b\[[\d;]*m", "", panel).partition("\n")[2].partition("For full helptext")[0]
+    text = re.sub(r"(?m)([\u2500-\u257f\s]|^\||\|$|\+?-{3,}\+?)+", " ", body).strip()
     text, _, hints = text.partition(" Argument helptext")[0].partition(" Perhaps you meant")
     flag = r"(?<!\S)--?[a-zA-Z][\w.-]*"
     if text.startswith("Unrecognized options") and (unknown := re.findall(flag, text)):

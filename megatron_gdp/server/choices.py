@@ -27,7 +27,8 @@ class Choice:
 
     def __init__(self, index: int, prompt: Prompt, body: Body, setup: Setup, spelling: Spelling) -> None:
         self._index, self._prompt, self._body, self._spelling = index, prompt, body, spelling
-        self._tokenizer, self._offsets = setup.tokenizer, None
+        self._tokenizer = setup.tokenizer
+        self._offsets: Offsets | None = None
         self._silent, self._scored = body.token_limit == 0, body.top_count is not None
         self._first = True
         self.tokens = self.cached_tokens = 0
@@ -46,9 +47,10 @@ class Choice:
         choice: Json = {"index": self._index}
         if not body.chat:
             choice["text"] = prompt.echo + text if first else text
+        elif body.stream:
+            choice["delta"] = {"content": text}
         else:
-            message = {"role": "assistant", "content": text} if first else {"content": text}
-            choice["delta" if body.stream else "message"] = message
+            choice["message"] = {"role": "assistant", "content": text}
         choice["logprobs"], choice["finish_reason"] = None, reason
         if self._scored:
             values = list(chain.from_iterable(logprobs))
@@ -79,7 +81,7 @@ class Choice:
             self._offsets = Offsets(self._tokenizer, prompt.token_ids, len(prompt.echo))
         offsets, unscored = self._offsets.extend(ids), []
         if opening and opening[1] is not None:
-            _, before, tops_before = opening
+            before, tops_before = opening[1], opening[2]
             ids, offsets, unscored = prompt.token_ids + ids, prompt.offsets + offsets, [None]
             logprobs, tops = before + logprobs, (tops_before or [{}] * len(before)) + tops
         return {
@@ -113,6 +115,11 @@ class Answer:
         for piece in pieces:
             groups.setdefault(prompt_of[piece[0]] * self._n + piece[1], []).append(piece)
         return [choice for index in sorted(groups) if (choice := self._choices[index].render(groups[index]))]
+
+    def roles(self) -> list[Json]:
+        """What opens a chat's stream. OpenAI's client would count logprobs in a choice's first chunk twice."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index} | opening for index in range(len(self._choices))]
 
     def usage(self) -> Json:
         prompt = sum(len(prompt.token_ids) for prompt in self._prompts)

@@ -151,7 +151,10 @@ class _Exchange:
         opening = f'data: {_dump(head)[:-1]},"choices":['
 
         def render() -> str:
-            return "".join(f"{opening}{_dump(choice)}]}}\n\n" for choice in answer.choices(pieces, job.prompts))
+            choices = answer.choices(pieces, job.prompts)
+            if body.chat and not self.streaming:
+                choices = answer.roles() + choices
+            return "".join(f"{opening}{_dump(choice)}]}}\n\n" for choice in choices)
 
         while not last:
             pieces = await job.take()

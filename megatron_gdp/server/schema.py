@@ -36,7 +36,7 @@ type TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 type Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class _Object(pydantic.BaseModel, strict=True, frozen=True):
+class _Object(pydantic.BaseModel, strict=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_fields(cls, given: Any) -> Any:
@@ -117,7 +117,7 @@ class Body(_Object):
 
     def sampling(self, room: int) -> SamplingParams:
         """For one prompt, after which `room` tokens fit."""
-        own = {
+        own: dict[str, Any] = {
             "max_tokens": max(room if self.token_limit is None else self.token_limit, 1),
             "seed": secrets.randbits(SEED_BITS) if self.seed is None else self.seed,
             "top_logprobs": self.top_count or 0,

@@ -11,7 +11,8 @@ PACKAGE = Path(__file__).parents[2] / "megatron_gdp"
 LAYOUT = [
     ["ops", "flags"],
     ["layers"],
-    ["specs", "transformer_engine"],
+    ["specs"],
+    ["transformer_engine"],
     ["models"],
     ["data"],
     ["training", "inference"],

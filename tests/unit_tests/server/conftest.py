@@ -140,14 +140,18 @@ def reference(small_model, tokenizer):
     return LLM(small_model, tokenizer=tokenizer, max_requests=64, max_context=128, prefix_caching=False)
 
 
-@pytest.fixture(scope="session")
-def serving(small_model, tokenizer):
+@pytest.fixture(scope="module")
+def frontend_in_a_thread():
+    with mock.patch("megatron_gdp.server.server._start_frontend", FrontendThread):
+        yield
+
+
+@pytest.fixture(scope="module")
+def serving(small_model, tokenizer, frontend_in_a_thread):
     @contextlib.contextmanager
     def serve(engine=None, **options):
         llm = Gated(small_model, **{"tokenizer": tokenizer, "max_requests": 4, "max_context": 128} | (engine or {}))
-        with mock.patch("megatron_gdp.server.server._start_frontend", FrontendThread):
-            server = Server(ServerOptions(port=0, **options))
-        with server:
+        with Server(ServerOptions(port=0, **options)) as server:
             running = Running(server, llm)
             try:
                 yield running
