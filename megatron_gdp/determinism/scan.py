@@ -87,7 +87,10 @@ class _Module:
 
     def _library_call(self, node: ast.AST) -> str | None:
         if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.MatMult):
-            return "a library's kernel (@)"
+            # In a module without torch, these are NumPy's arrays.
+            return (
+                "a library's kernel (@)" if any(_inside(each, ["torch"]) for each in self._imported.values()) else None
+            )
         if _inside(name := self.full_name(node), COMPILERS):
             return "compiled code (torch.compile or the like)"
         if _inside(name, KERNEL_LIBRARIES):

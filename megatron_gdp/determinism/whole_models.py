@@ -22,8 +22,9 @@ MAX_CONTEXT = 512
 FILTERS: list[dict[str, Any]] = [{"temperature": 0}, {"temperature": 0.8, "top_k": 50}, {"top_p": 0.9}]
 
 
-def random_model(name: str, changes: Mapping[str, Any]) -> GDPModel:
-    return build_model(dataclasses.replace(preset(name), **changes))
+def random_model(name: str, changes: Mapping[str, Any], head: str | None) -> GDPModel:
+    config = dataclasses.replace(preset(name), **changes)
+    return build_model(config.with_drafter(head) if head else config)
 
 
 def _engine(model: GDPModel, **options: Any) -> LLM:

@@ -16,10 +16,10 @@ MODELS: list[tuple[str, str, dict[str, Any], bool]] = [
     ("tiny", "tiny", {}, False),
     ("800m layers", "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}, True),
 ]
-# By name, the options for LLM, and the changes to the ModelConfig that give the drafter its head.
-DRAFTERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "ngram": ({"drafter": "ngram"}, {}),
-    "scripted": ({"drafter": "scripted"}, {}),
+# By name, the options for LLM, and the head that the model needs for them.
+DRAFTERS: dict[str, tuple[dict[str, Any], str | None]] = {
+    "ngram": ({"drafter": "ngram"}, None),
+    "scripted": ({"drafter": "scripted"}, None),
 }
 
 
@@ -27,14 +27,14 @@ def _late(name: str, *arguments: Any, **options: Any) -> Any:
     return getattr(importlib.import_module("..whole_models", __package__), name)(*arguments, **options)
 
 
-def _model_and_prompts(preset: str, changes: dict[str, Any], device: torch.device) -> tuple[Any, ...]:
+def _model_and_prompts(preset: str, changes: dict[str, Any], head: str | None, device: torch.device) -> tuple[Any, ...]:
     """The first prompt holds every token, so that an n-gram drafter always finds a match."""
     prompts = [torch.randperm(BYTES), *(torch.randint(BYTES, (length,)) for length in (2, 63, 21))]
-    return _late("random_model", preset, changes), [prompt.tolist() for prompt in prompts]
+    return _late("random_model", preset, changes, head), [prompt.tolist() for prompt in prompts]
 
 
-def _text(device: torch.device) -> tuple[Any, ...]:
-    flags = "--preset tiny --steps 3 --seq-length 96 --micro-batch-size 2 --global-batch-size 4 --split 100,0"
+def _text(model: str, device: torch.device) -> tuple[Any, ...]:
+    flags = f"{model} --steps 3 --seq-length 96 --micro-batch-size 2 --global-batch-size 4 --split 100,0"
     return torch.randint(ord("a"), ord("z") + 1, (4096,)), flags.split()
 
 
@@ -50,9 +50,25 @@ def _add_embedding_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
     _add_rows(total, tokens, rows)
 
 
-def _paths(name: str, run: Callable[..., Any], reference: str, head: dict[str, Any] | None = None) -> Entry:
+def _branches(lines: int, length: int, width: int, device: torch.device) -> tuple[Any, ...]:
+    """Queries, the line's keys and values, the branches' own, the result's gradient, and the mask."""
+    queries, line, own = (lines, 2, length, 4, width), (lines, 2, length, width), (lines, 2, length, 3, width)
+    tensors = [torch.randn(shape, device=device) for shape in (queries, line, line, own, own, queries)]
+    return *tensors, torch.ones(lines, length, length, dtype=torch.bool, device=device).triu()
+
+
+def _attend_branches(*tensors: Tensor) -> tuple[Tensor, ...]:
+    from ...layers.drafts.branches import _attend
+
+    *inputs, out_grad, hidden = tensors
+    q, keys, values, own_keys, own_values = inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = _attend(q, keys, values, own_keys, own_values, hidden)
+    return out, *torch.autograd.grad(out, inputs, out_grad)
+
+
+def _paths(name: str, run: Callable[..., Any], reference: str, head: str | None = None) -> Entry:
     cases = [
-        Case(case, partial(_model_and_prompts, preset, changes | (head or {})), gpu_only)
+        Case(case, partial(_model_and_prompts, preset, changes, head), gpu_only)
         for case, preset, changes, gpu_only in MODELS
     ]
     return Entry(f"model.{name}", [], run, partial(_late, reference), cases, kind="model")
@@ -71,7 +87,10 @@ ENTRIES = [
         [],
         partial(_late, "trained"),
         partial(_late, "trained"),
-        [Case("tiny", _text)],
+        [
+            Case("tiny", partial(_text, "--preset tiny")),
+            Case("mhc with mtp", partial(_text, "--preset tiny-mhc --mtp-num-layers 1"), gpu_only=True),
+        ],
         kind="model",
         covers=["megatron_gdp.training.trainer.Trainer.__init__"],  # Megatron's optimizer
     ),
@@ -87,5 +106,15 @@ ENTRIES = [
         capturable=False,
         kind="library",
         covers=["megatron_gdp.layers.embedding._add_rows"],
+    ),
+    Entry(
+        "library.draft_attention",
+        [],
+        _attend_branches,
+        _attend_branches,
+        [Case("small", partial(_branches, 2, 50, 32)), Case("long", partial(_branches, 2, 2048, 64), gpu_only=True)],
+        capturable=False,
+        kind="library",
+        covers=["megatron_gdp.layers.drafts.branches._attend"],
     ),
 ]

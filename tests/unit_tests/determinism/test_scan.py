@@ -33,6 +33,10 @@ def test_a_library_call_needs_its_entry():
         assert "embedding._add_rows uses an accumulating scatter" in gap
 
 
+def test_a_product_of_numpy_arrays_is_no_kernel(tmp_path):
+    assert sites(tmp_path, "import numpy as np\nx = np.ones(2) @ np.ones(2)") == []
+
+
 def test_verify_fails_on_an_unregistered_kernel(user_manifest, capsys):
     source = user_manifest(("def scale(x):", "@triton.jit\ndef extra(x):\n    tl.store(x, 0.0)\n\n\ndef scale(x):"))
     assert Verify(source).run() == 1
