@@ -151,6 +151,7 @@ def _row_numbers(lines: Lines, anchors: Tensor) -> Tensor:
 def dspark_rows(head: DSpark, features: Features, embedded: Tensor, lines: Lines, anchors: Tensor) -> Tensor:
     """The block that each anchor would start as the last token of its sequence, [anchors * block_size, hidden]."""
     branches = Branches(lines.batch, lines.length, lines.first.gather(1, anchors), anchors)
+    assert features.auxiliary is not None
     head.write(features.auxiliary, branches)
     return head.block(embedded[_row_numbers(lines, anchors)], branches)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..layers import PassContext
-from ..layers.drafts import DSpark
+from ..layers.drafts import MTP, DSpark, Eagle
 from ..layers.stack import Features
 from ..models import GDPModel
 from .arguments import Arguments
@@ -55,13 +55,14 @@ class Objective:
                 anchors = sample_anchors(lines, self.anchors, self.seed, batch.first_row)
                 losses[name], scores[name] = dspark_loss(model, head, own, embedded, lines, anchors)
             else:
+                assert isinstance(head, MTP | Eagle)
                 losses[name], scores[name] = unrolled_loss(model, head, own, embedded, lines, self.unroll_steps)
         total = torch.stack(list(losses.values())).sum()
         return total, total, {name: torch.stack(score) for name, score in scores.items()}
 
 
 def _select(features: Features, taps: tuple[int, ...], wanted: tuple[int, ...]) -> Features:
-    if not wanted or wanted == taps:
+    if features.auxiliary is None or wanted in ((), taps):
         return features
     parts = features.auxiliary.chunk(len(taps), 1)
     return features._replace(auxiliary=torch.cat([parts[taps.index(tap)] for tap in wanted], 1))

@@ -1,6 +1,7 @@
 """What the heads share: attention that can also write without attending and train on branches, and their base class."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
@@ -29,6 +30,10 @@ class Layers(ShardedModule, nn.ModuleList):
     def __init__(self, layers: Iterable[ShardedModule]) -> None:
         super().__init__(None)
         self.extend(layers)
+
+    if TYPE_CHECKING:  # each place in such a list has a type of its own
+
+        def __getitem__(self, index: Any) -> Any: ...
 
 
 class DraftAttention(Attention):

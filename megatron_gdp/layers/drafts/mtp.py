@@ -117,7 +117,7 @@ class MTP(DraftHead):
 
     def read(self, features: Features) -> Tensor:
         """The target's rows as states, [rows, state_width]."""
-        return features.streams.flatten(1) if self.reads_streams else features.hidden
+        return features.hidden if features.streams is None else features.streams.flatten(1)
 
     def forward(self, embedded: Tensor, state: Tensor, context: Context, depth: int = 0) -> Tensor:
         """The next state of each row, from its state and the embedding of the token after it."""

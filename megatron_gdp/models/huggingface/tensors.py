@@ -82,8 +82,8 @@ def _mtp(depth: Depth) -> Iterator[tuple[str, Place]]:
         "norm": depth.final_layernorm,
     }
     yield from ((f"mtp.{name}.weight", Place.of(module.weight)) for name, module in own.items())
-    attention, mlp = depth.mtp_model_layer.layers
-    yield from ((f"mtp.layers.0.{name}", place) for name, place in (*_attention(attention), *_mlp(mlp)))
+    block = depth.mtp_model_layer.layers
+    yield from ((f"mtp.layers.0.{name}", place) for name, place in (*_attention(block[0]), *_mlp(block[1])))
 
 
 def places(model: GDPModel, mtp: bool) -> dict[str, Place]:

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_gdp import LLM, SamplingParams
+from megatron_gdp.layers import PassContext
 from megatron_gdp.models import (
     ByteTokenizer,
     HuggingFaceTokenizer,
@@ -22,6 +23,7 @@ from megatron_gdp.models import (
     save_huggingface,
 )
 from megatron_gdp.models.huggingface import folder as huggingface_folder
+from megatron_gdp.ops import Batch
 
 TOKENIZER = Path(__file__).parents[2] / "fixtures/tokenizer.json"
 MODEL_TYPES = ["llama", "mistral", "qwen3", "qwen3_5_text", "qwen3_5"]
@@ -136,13 +138,66 @@ def test_an_export_names_an_end_token_that_no_file_did(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == [1]
 
 
-def test_a_published_qwen_loads_without_its_vision_and_draft_weights(saved, edited):
+def test_a_published_qwen_loads_without_its_vision_weights_or_the_draft_head_that_it_lacks(saved, edited):
     text = json.loads((saved["qwen3_5"] / "config.json").read_text())["text_config"]
     text |= {"attn_output_gate": True, "full_attention_interval": 4, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
     text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
-    folder = edited("qwen3_5", {"text_config": text | {"mamba_ssm_dtype": "float32"}}, {"mtp.fc.weight": torch.ones(2)})
+    folder = edited("qwen3_5", {"text_config": text | {"mamba_ssm_dtype": "float32"}})
     assert any("visual" in name for name in tensors_in(folder))
     assert same_weights(load_checkpoint(folder)[0], load_checkpoint(saved["qwen3_5"])[0])
+
+
+@pytest.fixture
+def mtp_tensors(saved):
+    """Under Qwen3.5's names. Its block is a layer of full attention, here a copy of the model's."""
+    layer = "model.layers.3."
+    stored = tensors_in(saved["qwen3_5_text"])
+    block = {key.replace(layer, "mtp.layers.0."): value for key, value in stored.items() if key.startswith(layer)}
+    norms = {
+        f"mtp.{name}.weight": torch.rand(128) - 0.5 for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
+    return {
+        key: value.bfloat16() for key, value in (block | norms | {"mtp.fc.weight": torch.randn(128, 256) / 16}).items()
+    }
+
+
+@torch.no_grad()
+def test_the_mtp_head_of_qwen3_5_computes_what_transformers_own_layer_does(saved, edited, mtp_tensors, device):
+    model, _ = load_checkpoint(edited("qwen3_5_text", {"mtp_num_hidden_layers": 1}, mtp_tensors))
+    embedded, state = torch.randn(2, 40, 128).bfloat16()
+    ours = model.mtp(embedded.to(device), state.to(device), PassContext(Batch.uniform(1, 40, device)))
+
+    def norm(x, name):
+        return torch.rms_norm(x.float(), [128], 1 + mtp_tensors[f"mtp.{name}.weight"].float(), 1e-6)
+
+    peer = transformers.AutoModelForCausalLM.from_pretrained(saved["qwen3_5_text"], dtype=torch.float32).model
+    x = torch.cat([norm(embedded, "pre_fc_norm_embedding"), norm(state, "pre_fc_norm_hidden")], 1)
+    x = x[None] @ mtp_tensors["mtp.fc.weight"].float().T
+    rotation = peer.rotary_emb(x, torch.arange(40).expand(3, 1, 40))
+    theirs = norm(peer.layers[3](x, position_embeddings=rotation)[0], "norm")
+    assert (ours.cpu() - theirs).norm() < 0.01 * theirs.norm()
+
+
+def test_the_mtp_head_of_qwen3_5_returns_with_every_byte(edited, mtp_tensors, tmp_path):
+    source = edited("qwen3_5_text", {"mtp_num_hidden_layers": 1}, mtp_tensors)
+    convert_checkpoint(source, tmp_path / "ours")
+    convert_checkpoint(tmp_path / "ours", tmp_path / "back")
+    before, after = tensors_in(source), tensors_in(tmp_path / "back")
+    assert before.keys() == after.keys() and all(same_bytes(before[name], after[name]) for name in before)
+    assert load_checkpoint(tmp_path / "back")[0].model_config.drafters == ("mtp",)
+
+
+def test_part_of_an_mtp_head_is_refused(edited, mtp_tensors):
+    with pytest.raises(ValueError, match="no tensor mtp.norm.weight"):
+        load_checkpoint(edited("qwen3_5_text", {"mtp_num_hidden_layers": 1}, mtp_tensors | {"mtp.norm.weight": None}))
+
+
+def test_an_export_says_which_heads_it_leaves_out_and_refuses_hyper_connections(tmp_path):
+    with pytest.warns(UserWarning, match="leaves out the draft head of mtp and eagle"):
+        save_huggingface(build_model(LLAMA.with_drafter("mtp").with_drafter("eagle")), None, tmp_path / "heads")
+    assert load_checkpoint(tmp_path / "heads")[0].model_config.drafters == ()
+    with pytest.raises(ValueError, match="enable_mhc_connections=True"):
+        save_huggingface(build_model(dataclasses.replace(LLAMA, enable_mhc_connections=True)), None, tmp_path / "mhc")
 
 
 def test_an_older_config_saved_on_windows_says_the_same(saved, edited):

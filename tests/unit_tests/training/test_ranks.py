@@ -45,6 +45,15 @@ def unbroken(new_run, launch, flags):
     return run
 
 
+def test_two_ranks_train_heads_as_one_does_and_resume_exactly(new_run, launch, flags):
+    heads = [*flags, "--drafters", "eagle", "dspark", "--unroll-steps", 2, "--dspark-block-size", 2]
+    one, two, resumed = (new_run(2, *heads) for _ in range(3))
+    assert launch(one, ranks=1) == [0] and launch(two, "--save-interval", 1) == [0, 0]
+    assert two.losses == pytest.approx(one.losses, rel=1e-3)
+    assert launch(resumed, "--load", two.out / "iter_0000001") == [0, 0]
+    resumed.assert_same_bits(two)
+
+
 def test_two_ranks_follow_one_rank(new_run, launch, flags, unbroken):
     """They sum gradients in another order."""
     one = new_run(10, *flags)
