@@ -73,8 +73,8 @@ class GDPStack(HybridStack, HyperHead):
         """[s, b, h] -> [s, b, h]. Every layer is causal within each sequence, and `attention_mask` plays no part."""
         if isinstance(hidden_states, WrappedTensor):
             hidden_states = hidden_states.unwrap()
-        weight, shape = next(self.parameters()), ["sequence", "batch", self.config.hidden_size]
-        check_tensor("hidden_states", hidden_states, shape, [weight.dtype], weight.device)
+        device, shape = next(self.parameters()).device, ["sequence", "batch", self.config.hidden_size]
+        check_tensor("hidden_states", hidden_states, shape, [self.config.params_dtype], device)
         length, sequences, _ = hidden_states.shape
         context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
         if rotary_pos_emb is not None and len(rotary_pos_emb) > 1:
