@@ -6,9 +6,10 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from .checks import INTEGERS, check_tensor
+from .checks import INTEGERS, check_table, check_tensor
 
 MAX_STEP = 8
+ROUTE_BITS = (MAX_STEP - 1).bit_length()
 
 
 class Column(IntEnum):
@@ -22,6 +23,25 @@ class Column(IntEnum):
     CONFIRMED = 5  # its leading tokens that are no drafts, at least 1
 
 
+class Node(IntEnum):
+    """Columns of a table of paths, which has MAX_STEP rows for each segment: one for each draft, then unused ones."""
+
+    ROUTE = 0  # the drafts from the last confirmed token to this one, ROUTE_BITS each, the first lowest
+    LENGTH = 1  # how many they are
+    # The rows whose outputs come from this path: bit 0 for the confirmed ones, and bit 1 + d for draft d. Each row is
+    # owned by the last draft whose path holds it, so only leaves own any. Without drafts, the first node owns bit 0.
+    OWNS = 2
+
+
+class Move(IntEnum):
+    """Columns of a table of accepted paths."""
+
+    SLOT = 0
+    POSITION = 1  # of the first draft
+    ROUTE = 2  # as in Node
+    LENGTH = 3
+
+
 @dataclass(frozen=True)
 class Batch:
     """One pass over packed rows. `segments` is int32 [n, len(Column)] on the device, sorted by START.
@@ -31,12 +51,27 @@ class Batch:
     `has_prefill` must be set. Without a cache each segment is a whole sequence.
 
     Attention with a cache also needs `pages`, int32 [slots, n]: the page that holds each run of a slot's positions.
+
+    With `paths`, from `trace_paths`, a segment's drafts are a tree, and each sees only its ancestors. Caches store them
+    in the order of their rows, like a chain, until `Rings.keep_paths` moves the accepted ones to their positions.
+    With `bidirectional`, attention lets every row of a segment see all of it.
     """
 
     segments: Tensor
     max_step: int = 0
     has_prefill: bool = True
     pages: Tensor | None = None
+    paths: Tensor | None = None
+    bidirectional: bool = False
+
+    def check(self, device: torch.device, cached: bool) -> None:
+        check_table("batch.segments", self.segments, ["segments", len(Column)], torch.int32, device)
+        if self.paths is not None:
+            check_table("batch.paths", self.paths, [len(self.segments), MAX_STEP, len(Node)], torch.int32, device)
+            if not cached:
+                raise ValueError("batch.paths was given without a cache; a tree continues a cached sequence")
+        if self.bidirectional and (not cached or self.has_prefill or self.paths is not None):
+            raise ValueError("batch.bidirectional is True; that needs a cache, has_prefill=False and no paths")
 
     @classmethod
     def from_offsets(cls, offsets: Tensor) -> "Batch":

@@ -38,11 +38,13 @@ def _heads(rows: int, shape: AttentionShape, dtype: torch.dtype, device: torch.d
     return Heads.of(projected.to(dtype), shape)
 
 
-def _blank(heads: Heads) -> Heads:
+def blank_heads(heads: Heads) -> Heads:
     return Heads._make(None if x is None else x.new_full(x.shape, math.nan) for x in heads)
 
 
-def _transforms(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, HeadNorm | None]:
+def random_transforms(
+    shape: AttentionShape, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, HeadNorm | None]:
     pairs = shape.head_dim // (8 if shape.gated else 2)
     rotary = rotary_steps(1e4 ** -torch.linspace(0, 1, pairs)).to(device)
     q_weight, k_weight = torch.randn(2, shape.head_dim, device=device).to(dtype)
@@ -55,7 +57,7 @@ def _packed(longest: int, device: torch.device) -> tuple[Tensor, Tensor, int]:
     return segments, plan_spans(segments, sum(lengths), SPAN_TOKENS, 0, 1), sum(lengths)
 
 
-def _paged(
+def paged_pass(
     passes: Sequence[tuple[int, int]], max_step: int, shape: AttentionShape, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor, Heads, Heads, Tensor]:
     """Padding and then `passes` of (position, count), on shuffled pages with NaN wherever no token is."""
@@ -76,7 +78,7 @@ def _paged(
     return segments, plan_spans(segments, starts[-1], SPAN_TOKENS, max_step, 1), heads, cache.beside(heads), pages
 
 
-def _mixed(max_step: int, longest: int) -> list[tuple[int, int]]:
+def mixed_passes(max_step: int, longest: int) -> list[tuple[int, int]]:
     steps = [(0, 1), (63, max_step), (longest - 20, 0), (511, max_step), (longest, 1)]
     return [(0, max_step + 1), *steps, (max(longest - 100, 5), 131)]
 
@@ -84,47 +86,56 @@ def _mixed(max_step: int, longest: int) -> list[tuple[int, int]]:
 def _whole(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
     segments, spans, rows = _packed(longest, device)
     heads, lse = _heads(rows, shape, dtype, device), torch.full((shape.heads, rows), math.nan, device=device)
-    return segments, spans, heads, None, _blank(heads).q, lse, 0, shape, shape.head_dim**-0.5
+    return segments, spans, heads, None, blank_heads(heads).q, lse, 0, shape, shape.head_dim**-0.5
 
 
 def _prefill(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
-    segments, spans, heads, seen, pages = _paged(_mixed(4, longest), 4, shape, dtype, device)
-    return segments, spans, seen, pages, _blank(heads).q, None, 4, shape, 0.3
+    segments, spans, heads, seen, pages = paged_pass(mixed_passes(4, longest), 4, shape, dtype, device)
+    return segments, spans, seen, pages, blank_heads(heads).q, None, 4, shape, 0.3
 
 
 def _step(
     max_step: int, shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device
 ) -> tuple[Any, ...]:
-    segments, _, heads, seen, pages = _paged(_mixed(max_step, longest), max_step, shape, dtype, device)
-    return segments, seen, pages, _blank(heads).q, max_step, shape, 0.3
+    segments, _, heads, seen, pages = paged_pass(mixed_passes(max_step, longest), max_step, shape, dtype, device)
+    return segments, seen, pages, blank_heads(heads).q, max_step, shape, 0.3
 
 
 def _crowded_step(device: torch.device) -> tuple[Any, ...]:
     """So many sequences that each program of the long one takes several splits."""
     shape = AttentionShape(16, 8, 64)
-    segments, _, heads, seen, pages = _paged([(5000, 1), *((n, 1) for n in range(70))], 1, shape, BF16, device)
-    return segments, seen, pages, _blank(heads).q, 1, shape, 0.125
+    segments, _, heads, seen, pages = paged_pass([(5000, 1), *((n, 1) for n in range(70))], 1, shape, BF16, device)
+    return segments, seen, pages, blank_heads(heads).q, 1, shape, 0.125
 
 
 def _backward(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
     segments, spans, heads, _, out, lse, *_, scale = arguments = _whole(shape, dtype, longest // 2 + 40, device)
     twins.prefill.reference(*arguments)
-    return segments, spans, heads, out, lse, torch.randn_like(out), _blank(heads), shape, scale
+    return segments, spans, heads, out, lse, torch.randn_like(out), blank_heads(heads), shape, scale
 
 
 def _rotate(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
     segments, spans, rows = _packed(70, device)
     heads = _heads(rows, shape, dtype, device)
-    return segments, spans, heads, _blank(heads), *_transforms(shape, dtype, device), None, 0, shape
+    return segments, spans, heads, blank_heads(heads), *random_transforms(shape, dtype, device), None, 0, shape
 
 
 def _store(
     steps: bool, plain: bool, shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device
 ) -> tuple[Any, ...]:
-    segments, spans, heads, seen, pages = _paged(_mixed(3, longest), 3, shape, dtype, device)
+    segments, spans, heads, seen, pages = paged_pass(mixed_passes(3, longest), 3, shape, dtype, device)
     heads.v[:, :, :, 0], heads.v[:, :, :, 1] = math.inf, math.nan
-    transforms = (None, None) if plain else _transforms(shape, dtype, device)
-    return segments, None if steps else spans, heads, seen._replace(q=_blank(heads).q), *transforms, pages, 3, shape
+    transforms = (None, None) if plain else random_transforms(shape, dtype, device)
+    return (
+        segments,
+        None if steps else spans,
+        heads,
+        seen._replace(q=blank_heads(heads).q),
+        *transforms,
+        pages,
+        3,
+        shape,
+    )
 
 
 def _rotate_backward(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
@@ -132,7 +143,7 @@ def _rotate_backward(shape: AttentionShape, dtype: torch.dtype, longest: int, de
     return segments, spans, heads, _heads(len(heads.q), shape, dtype, device), grads, *transforms, shape
 
 
-def _cases(
+def cases_by_shape(
     suffix: str, arguments: Callable[..., tuple[Any, ...]], shapes: slice = slice(None), batch: Batching | None = None
 ) -> list[Case]:
     return [
@@ -170,7 +181,7 @@ ENTRIES = [
     _entry(
         "prefill",
         [prefill_kernel],
-        _cases("", _whole) + _cases(" paged", _prefill, batch=_PAGED),
+        cases_by_shape("", _whole) + cases_by_shape(" paged", _prefill, batch=_PAGED),
         settings=_launches(["awkward-fp16", "800m paged"], settings.PREFILL),
         batch=_batching(0, "[2]", "[4]", "[5]", axes={"arguments[5]": 1}),
     ),
@@ -178,9 +189,9 @@ ENTRIES = [
         "step",
         [split_kernel, merge_kernel],
         [
-            *_cases(" decode", partial(_step, 1), slice(0, None, 2)),
-            *_cases(" verify", partial(_step, 4), slice(2, 3)),
-            *_cases(" widest verify", partial(_step, 8), slice(1, None)),
+            *cases_by_shape(" decode", partial(_step, 1), slice(0, None, 2)),
+            *cases_by_shape(" verify", partial(_step, 4), slice(2, 3)),
+            *cases_by_shape(" widest verify", partial(_step, 8), slice(1, None)),
             Case("crowded", _crowded_step, gpu_only=True),
         ],
         settings=[
@@ -192,7 +203,7 @@ ENTRIES = [
     _entry(
         "backward",
         [query_gradients_kernel, key_gradients_kernel],
-        _cases("", _backward),
+        cases_by_shape("", _backward),
         settings=_launches(["awkward-fp16"], settings.QUERY_GRADIENTS, settings.KEY_GRADIENTS),
         batch=_batching(0, "[2]", "[3]", "[4]", "[5]", "[6]", axes={"arguments[4]": 1}),
     ),
@@ -200,18 +211,18 @@ ENTRIES = [
         "rotate",
         [rotate_kernel],
         [
-            *_cases("", _rotate, batch=_batching(0, "[2]", "[3]")),
-            *_cases(" steps", partial(_store, True, False)),
-            *_cases(" prefills", partial(_store, False, False), slice(2)),
-            *_cases(" plain steps", partial(_store, True, True), slice(0, 3, 2)),
-            *_cases(" plain prefills", partial(_store, False, True), slice(0, 3, 2)),
+            *cases_by_shape("", _rotate, batch=_batching(0, "[2]", "[3]")),
+            *cases_by_shape(" steps", partial(_store, True, False)),
+            *cases_by_shape(" prefills", partial(_store, False, False), slice(2)),
+            *cases_by_shape(" plain steps", partial(_store, True, True), slice(0, 3, 2)),
+            *cases_by_shape(" plain prefills", partial(_store, False, True), slice(0, 3, 2)),
         ],
         batch=_STORED,
     ),
     _entry(
         "rotate_backward",
         [rotate_backward_kernel],
-        _cases("", _rotate_backward),
+        cases_by_shape("", _rotate_backward),
         batch=_batching(0, "[2]", "[3]", "[4]"),
     ),
 ]

@@ -13,7 +13,7 @@ from ..entry import Case, Entry
 VOCAB_SIZE = 2  # so that random drafts are often accepted
 
 
-def _layout_arguments(width: int, decodes: int, prefill: int, trees: bool, device: torch.device) -> tuple[Any, ...]:
+def layout_arguments(width: int, decodes: int, prefill: int, trees: bool, device: torch.device) -> tuple[Any, ...]:
     # (length, limit, position, rows): decodes at every distance from the limit, then cut, last and one-token prefills.
     sequences = [(20 + index, 20 + index + index % (width + 3), 19 + index, width) for index in range(decodes)]
     sequences += [(prefill + 9, prefill + 10, 0, prefill), (prefill + 5, prefill + 30, 5, prefill), (1, 9, 0, 1)]
@@ -44,7 +44,7 @@ def _layout_arguments(width: int, decodes: int, prefill: int, trees: bool, devic
 
 
 def _commit_arguments(width: int, decodes: int, prefill: int, trees: bool, device: torch.device) -> tuple[Any, ...]:
-    arguments = _layout_arguments(width, decodes, prefill, trees, torch.device("cpu"))
+    arguments = layout_arguments(width, decodes, prefill, trees, torch.device("cpu"))
     layout = reference.lay_out(*arguments)
     following = layout.tokens.roll(-1)[layout.head_rows]
     picked = torch.where(torch.rand(following.shape) < 0.7, following, VOCAB_SIZE - 1 - following)
@@ -56,7 +56,7 @@ def _penalize_arguments(
     width: int, decodes: int, prefill: int, vocab_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Any, ...]:
     """Each penalty is off in half of the slots. Rows lie inside NaN, and two have no distribution."""
-    history, fields, settings, *rest = _layout_arguments(width, decodes, prefill, False, torch.device("cpu"))
+    history, fields, settings, *rest = layout_arguments(width, decodes, prefill, False, torch.device("cpu"))
     history.copy_(torch.rand(history.shape) ** 4 * (vocab_size - 1))
     history[:, 0] = vocab_size - 1
     penalties = settings[:, Setting.REPETITION_PENALTY :]
@@ -85,7 +85,7 @@ ENTRIES = [
         [layout_kernel.layout_kernel],
         layout_kernel.lay_out,
         reference.lay_out,
-        _cases(_layout_arguments),
+        _cases(layout_arguments),
     ),
     Entry(
         "sequences.penalize",

@@ -1,4 +1,4 @@
-"""The checked entry point, and its autograd."""
+"""The checked entry points, and autograd."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..batch import MAX_STEP, Batch, Column
+from ..batch import MAX_STEP, Batch
 from ..checks import FLOATS, HALF, check_table, check_tensor
 from ..gdp.op import dense
 from . import twins
@@ -60,17 +60,32 @@ class WholeSequences(torch.autograd.Function):
         return None, None, projected_grad, *(() if norm_grads is None else norm_grads)
 
 
-def continue_sequences(projected: Tensor, plan: Plan, batch: Batch, pages: Tensor, cache: AttentionCache) -> Tensor:
+@torch.no_grad()
+def continue_sequences(projected: Tensor, plan: Plan, batch: Batch, cache: AttentionCache, out: Tensor | None) -> None:
+    """Write the pages, and attend if there is an `out`."""
     shape, rotary, norm, scale = plan
     segments, max_step, heads = batch.segments, max(batch.max_step, 1), Heads.of(projected, shape)
-    seen, out = cache.beside(plan.seen(heads)), projected.new_empty(heads.q.shape)
-    twins.rotate(segments, None, heads, seen, rotary, norm, pages, max_step, shape)
+    pages, seen = _checked_pages(projected, shape, batch, cache), cache.beside(plan.seen(heads))
+    twins.rotate(segments, None, heads, seen, rotary, norm, pages, max_step, shape, batch.paths)
     if batch.has_prefill:
         spans = twins.plan(segments, len(projected), max_step)
         twins.rotate(segments, spans, heads, seen, rotary, norm, pages, max_step, shape)
-        twins.prefill(segments, spans, seen, pages, out, None, max_step, shape, scale)
-    twins.step(segments, seen, pages, out, max_step, shape, scale)
-    return out.flatten(1)
+        if out is not None:
+            twins.prefill(segments, spans, seen, pages, out, None, max_step, shape, scale)
+    if out is not None:
+        twins.step(segments, seen, pages, out, max_step, shape, scale, batch.paths, batch.bidirectional)
+
+
+def _checked_pages(projected: Tensor, shape: AttentionShape, batch: Batch, cache: AttentionCache) -> Tensor:
+    device = projected.device
+    if batch.pages is None:
+        raise ValueError("batch.pages is None; attention with a cache needs the table of each slot's pages")
+    check_table("batch.pages", batch.pages, ["slots", "pages"], torch.int32, device)
+    for name, pool in (("cache.keys", cache.keys), ("cache.values", cache.values)):
+        check_table(name, pool, [len(cache.keys), PAGE_TOKENS, shape.groups, shape.head_dim], projected.dtype, device)
+    if batch.max_step > MAX_STEP:
+        raise ValueError(f"batch.max_step is {batch.max_step}; expected at most {MAX_STEP}")
+    return batch.pages
 
 
 def _checked_norm(norm: HeadNorm, shape: AttentionShape, device: torch.device) -> HeadNorm:
@@ -79,6 +94,21 @@ def _checked_norm(norm: HeadNorm, shape: AttentionShape, device: torch.device) -
     if not 0 < norm.eps < math.inf:
         raise ValueError(f"norm.eps is {norm.eps}; expected a positive number")
     return HeadNorm(norm.q_weight.contiguous(), norm.k_weight.contiguous(), float(norm.eps), norm.zero_centered)
+
+
+def _checked_plan(
+    projected: Tensor, shape: AttentionShape, rotary: Tensor | None, norm: HeadNorm | None, scale: float | None
+) -> Plan:
+    check_tensor("projected", projected, ["rows", shape.projection_width], HALF)
+    device, scale = projected.device, shape.head_dim**-0.5 if scale is None else scale
+    if rotary is not None:
+        check_table("rotary", rotary, ["pairs"], torch.int64, device)
+        if not 1 <= len(rotary) <= shape.head_dim // 2:
+            raise ValueError(f"rotary has {len(rotary)} pairs of channels; expected 1 to {shape.head_dim // 2}")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale}; expected a positive number")
+    norm = None if norm is None else _checked_norm(norm, shape, device)
+    return Plan(shape, rotary, norm, float(scale))
 
 
 def attention_core(
@@ -97,26 +127,25 @@ def attention_core(
     GPU, so the segment and page tables are trusted. `rotary`, from `rotary_steps`, turns channel c with channel
     c + len(rotary). A gated shape multiplies the result by sigmoid(gate). `scale` defaults to 1 / sqrt(D).
     """
-    check_tensor("projected", projected, ["rows", shape.projection_width], HALF)
-    device, scale = projected.device, shape.head_dim**-0.5 if scale is None else scale
-    check_table("batch.segments", batch.segments, ["segments", len(Column)], torch.int32, device)
-    if rotary is not None:
-        check_table("rotary", rotary, ["pairs"], torch.int64, device)
-        if not 1 <= len(rotary) <= shape.head_dim // 2:
-            raise ValueError(f"rotary has {len(rotary)} pairs of channels; expected 1 to {shape.head_dim // 2}")
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale is {scale}; expected a positive number")
-    norm = None if norm is None else _checked_norm(norm, shape, device)
-    plan, projected = Plan(shape, rotary, norm, float(scale)), dense(projected)
+    plan, projected = _checked_plan(projected, shape, rotary, norm, scale), dense(projected)
+    batch.check(projected.device, cache is not None)
     if cache is None:
-        return WholeSequences.apply(batch.segments, plan, projected, *(norm or ())[:2])
+        return WholeSequences.apply(batch.segments, plan, projected, *(plan.norm or ())[:2])
+    out = projected.new_empty(len(projected), shape.groups, shape.members, shape.head_dim)
+    continue_sequences(projected, plan, batch, cache, out)
+    return out.flatten(1)
 
-    if batch.pages is None:
-        raise ValueError("batch.pages is None; attention with a cache needs the table of each slot's pages")
-    check_table("batch.pages", batch.pages, ["slots", "pages"], torch.int32, device)
-    for name, pool in (("cache.keys", cache.keys), ("cache.values", cache.values)):
-        check_table(name, pool, [len(cache.keys), PAGE_TOKENS, shape.groups, shape.head_dim], projected.dtype, device)
-    if batch.max_step > MAX_STEP:
-        raise ValueError(f"batch.max_step is {batch.max_step}; expected at most {MAX_STEP}")
-    with torch.no_grad():
-        return continue_sequences(projected, plan, batch, batch.pages, cache)
+
+def write_pages(
+    projected: Tensor,
+    shape: AttentionShape,
+    batch: Batch,
+    cache: AttentionCache,
+    *,
+    rotary: Tensor | None = None,
+    norm: HeadNorm | None = None,
+) -> None:
+    """Leave in `cache` what `attention_core` would, without attending."""
+    plan = _checked_plan(projected, shape, rotary, norm, None)
+    batch.check(projected.device, True)
+    continue_sequences(dense(projected), plan, batch, cache, None)

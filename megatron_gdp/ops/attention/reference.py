@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arithmetic import eager
+from ..paths.reference import Path, unfold
 from ..segments.reference import Part, split
 from .layout import LOWEST_TOP, MASS_LANES, PAGE_TOKENS, SPLIT_PAGES, AttentionShape, Heads
 
@@ -53,14 +54,14 @@ def by_group(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1, 2)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Softmax:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bidirectional: bool) -> Softmax:
     """The last tokens of a sequence, [tokens, G, members, D], over all its keys and values."""
     tokens, _, members, _ = q.shape
     end, position = len(k), len(k) - tokens
     q, log2_scale = by_group(q), q.new_tensor(scale * eager.LOG2_E, dtype=torch.float32)
     k, v = (F.pad(by_group(x), (0, 0, 0, -end % PAGE_TOKENS)) for x in (k, v))
     keys = torch.arange(k.shape[1], device=q.device)
-    queries = keys[position:end].repeat_interleave(members)
+    queries = keys[position:end].clamp(min=end - 1 if bidirectional else 0).repeat_interleave(members)
     merged = Softmax.begin(q, 1)
     for start in range(0, end, SPLIT_PAGES * PAGE_TOKENS):
         part = Softmax.begin(q, MASS_LANES)
@@ -68,6 +69,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Softmax:
             # Rows before `row` see none of the page, and rows from `clear` on see all of it.
             page = slice(first, first + PAGE_TOKENS)
             row, clear = (max(key - position, 0) * members for key in (page.start, page.stop))
+            if bidirectional:
+                row, clear = 0, len(queries)
             hidden = keys[page] > queries[row:clear, None]
             _absorb(part.since(row), q[:, row:], k[:, page], v[:, page], hidden, log2_scale)
         _merge(merged, part)
@@ -82,16 +85,29 @@ def key_rows(part: Part, pages: Tensor | None, first: int = 0) -> Tensor | slice
     return pages[part.slot, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def _run(parts: list[Part], heads: Heads, pages: Tensor | None, out: Tensor, lse: Tensor | None, scale: float) -> None:
-    for part in parts:
-        rows = slice(part.start, part.start + part.tokens)
+def _run(
+    paths: list[Path],
+    heads: Heads,
+    pages: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    scale: float,
+    bidirectional: bool = False,
+) -> None:
+    for part, offsets, shared in paths:
+        rows = torch.tensor(offsets, dtype=torch.int64, device=out.device) + part.start
         if part.slot < 0 or not part.tokens:
             out[rows] = 0
             continue
         keys = key_rows(part, pages)
-        top, mass, total = _attend(heads.q[rows], heads.k[keys], heads.v[keys], scale)
+        if isinstance(keys, Tensor):
+            keys = torch.cat([keys[: part.position], keys[part.position :][offsets]])
+        rows = rows[shared:]
+        top, mass, total = _attend(heads.q[rows], heads.k[keys], heads.v[keys], scale, bidirectional)
         total = total * mass.reciprocal()
-        out[rows] = total if heads.gate is None else total * eager.sigmoid(heads.gate[rows].float())
+        if heads.gate is not None:
+            total = total * eager.sigmoid(heads.gate[rows].float())
+        out[rows] = total.to(out.dtype)
         if lse is not None:
             lse[:, rows] = (top + eager.log(mass) * eager.LOG2_E).flatten(1).T
 
@@ -108,11 +124,19 @@ def prefill(
     scale: float,
 ) -> None:
     """Write `out` [rows, G, members, D], and `lse` [H, rows] in base 2, for the segments longer than a step."""
-    _run(split(segments, max_step, 1)[1], heads, pages, out, lse, scale)
+    _run(unfold(split(segments, max_step, 1)[1], None), heads, pages, out, lse, scale)
 
 
 def step(
-    segments: Tensor, heads: Heads, pages: Tensor, out: Tensor, max_step: int, shape: AttentionShape, scale: float
+    segments: Tensor,
+    heads: Heads,
+    pages: Tensor,
+    out: Tensor,
+    max_step: int,
+    shape: AttentionShape,
+    scale: float,
+    paths: Tensor | None = None,
+    bidirectional: bool = False,
 ) -> None:
     """Write `out` for the other segments, and zeros for padding."""
-    _run(split(segments, max_step, 1)[0], heads, pages, out, None, scale)
+    _run(unfold(split(segments, max_step, 1)[0], paths), heads, pages, out, None, scale, bidirectional)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..arithmetic import device
 from ..arithmetic.launch import await_inputs, launch
 from ..partial_sums import launch_sum_partials
+from ..paths.kernel import finite_drafts, load_node
 from ..segments.kernel import step_part
 from . import rotate_reference
 from .layout import ROTATE_TOKENS, AttentionShape, HeadNorm, Heads
@@ -61,6 +62,7 @@ def load_gain(weight: tl.tensor, ZERO_CENTERED: tl.constexpr, S: tl.constexpr) -
 def rotate_kernel(
     segments: tl.tensor,
     spans: tl.tensor | None,
+    paths: tl.tensor | None,
     heads: tl.tuple,
     into: tl.tuple,
     pages: tl.tensor | None,
@@ -91,9 +93,9 @@ def rotate_kernel(
         page = tl.load(pages + slot * table_width + (position + token) // PAGE_TOKENS, live, 0)
         stored = first * 0, page.to(tl.int64) * PAGE_TOKENS + (position + token) % PAGE_TOKENS, live
         values = load_heads(heads[3], own, group, 0, S).to(tl.float32)
-        # A confirmed token gives a draft's value a weight of 0, which would make NaN of an infinity.
-        kept = (token < confirmed)[:, None] | (tl.abs(values) < float("inf"))
-        store_heads(into[3], stored, group, 0, tl.where(kept, values, 0.0), S)
+        store_heads(into[3], stored, group, 0, finite_drafts(values, (token < confirmed)[:, None]), S)
+    if paths is not None:
+        token = confirmed - 1 + load_node(paths, index, token - confirmed)[1]
     if steps is not None:
         rotation = find_rotation(steps, position + token, PAIRS, S)
     for is_key in tl.static_range(1 if steps is None and weights is None else 0, 2):
@@ -168,13 +170,14 @@ def rotate(
     pages: Tensor | None,
     max_step: int,
     shape: AttentionShape,
+    paths: Tensor | None = None,
 ) -> None:
     tokens = triton.next_power_of_2(max_step) if spans is None else ROTATE_TOKENS
     arguments, warps = _launch_settings(rotary, norm, shape, tokens)
     launch(
         rotate_kernel,
         ((len(segments) if spans is None else count_tiles(spans, tokens)) * shape.groups,),
-        *(segments, spans, all_spaced(heads), all_spaced(into), pages, 0 if pages is None else pages.shape[1]),
+        *(segments, spans, paths, all_spaced(heads), all_spaced(into), pages, 0 if pages is None else pages.shape[1]),
         *(max_step, *arguments),
         early=True,
         num_warps=warps,

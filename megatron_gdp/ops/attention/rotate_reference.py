@@ -11,6 +11,7 @@ from torch import Tensor
 from ..arithmetic import eager
 from ..checks import check_tensor
 from ..partial_sums import sum_partials_reference
+from ..paths.reference import finite_drafts, lineages
 from ..segments.reference import split
 from .layout import ROTATE_TOKENS, SPAN_TOKENS, AttentionShape, HeadNorm, Heads
 from .reference import key_rows
@@ -68,13 +69,17 @@ def rotate(
     pages: Tensor | None,
     max_step: int,
     shape: AttentionShape,
+    paths: Tensor | None = None,
 ) -> None:
     """Write `into` for the prefills, or without `spans` for the steps. What would not change is not written."""
-    for part in split(segments, max_step, 1)[spans is not None]:
+    for segment, part in enumerate(split(segments, max_step, 1)[spans is not None]):
         if part.slot < 0 or not part.tokens:
             continue
         rows, keys = slice(part.start, part.start + part.tokens), key_rows(part, pages, part.position)
         positions = part.position + torch.arange(part.tokens, device=segments.device)
+        drafted = positions >= part.position + part.confirmed
+        if paths is not None:
+            positions = positions.new_tensor([part.position + len(line) - 1 for line in lineages(part, paths[segment])])
         for index, (source, target, at) in enumerate([(heads.q, into.q, rows), (heads.k, into.k, keys)]):
             if index or rotary is not None or norm is not None:
                 x = source[rows].float()
@@ -82,8 +87,7 @@ def rotate(
                     x = x * eager.rsqrt(_mean(x * x) + norm.eps) * _gain(norm, index)
                 target[at] = _turn(x, positions, rotary, 1.0).to(target.dtype)
         if pages is not None:
-            v, drafted = heads.v[rows], positions >= part.position + part.confirmed
-            into.v[keys] = v.masked_fill(drafted[:, None, None, None] & ~v.isfinite(), 0)
+            into.v[keys] = finite_drafts(heads.v[rows], drafted)
 
 
 def rotate_backward(

@@ -25,6 +25,7 @@ KEY_GRADIENTS = {64: Launch(64, 4, 3, 168, 32), 128: Launch(64, 4, 2, others=32)
 # FEWEST_LANES, so that one long sequence among many short ones does not hold the step up.
 STEP_PROGRAMS = 2048
 FEWEST_LANES = 4
+TREE_TILE = 2048  # rows times channels beyond which a tree takes twice the warps, so as not to spill
 
 
 def choose(table: dict[int, Launch], head_tile: int) -> Launch:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..arithmetic import eager
 from ..arithmetic.launch import await_inputs, launch
+from ..paths.kernel import load_node, offset_at, owned
 from ..segments.kernel import step_part
 from . import layout, settings, softmax
 from .layout import AttentionShape, Heads
@@ -33,9 +34,41 @@ def parts_at(parts: tl.tuple, split: tl.tensor, row: tl.tensor, S: tl.constexpr,
     return parts[0] + at, parts[1] + at, parts[2] + at[:, None] * S.head_tile + tl.arange(0, S.head_tile)[None, :]
 
 
+@triton.jit
+def absorb_paths(
+    state: tl.tuple,
+    heads: tl.tuple,
+    tree: tl.tuple,
+    table: tl.tensor,
+    page: tl.tensor,
+    token: tl.tensor,
+    group: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """A page that holds drafts: each path gathers its own into their positions, and only its rows see the page."""
+    queries, k, v = heads
+    paths, segment, drafts, confirmed, end = tree
+    depth, offset = tl.arange(0, PAGE_TOKENS) + page * PAGE_TOKENS - drafts, token - confirmed
+    causal = depth[None, :] < load_node(paths, segment, offset)[1][:, None]
+    # A draft is stored at its position or a few later.
+    here, following = tl.load(table + page), tl.load(table + page + 1, (page + 1) * PAGE_TOKENS < end, 0)
+    for draft in tl.range(tl.maximum(end - drafts, 1), num_stages=1, disable_licm=True):
+        route, length, owns = load_node(paths, segment, draft)
+        if owns != 0 and page * PAGE_TOKENS < drafts + length:
+            stored = drafts + offset_at(route, depth)
+            home = tl.where(stored // PAGE_TOKENS == page, here, following).to(tl.int64)
+            at = here * 0, home * PAGE_TOKENS + stored % PAGE_TOKENS, depth < length
+            keys, values = load_heads(k, at, group, 0, S), load_heads(v, at, group, 0, S)
+            scores = softmax.causal_scores(queries, keys, causal & owned(owns, offset)[:, None])
+            state = softmax.absorb(state, scores, values, scale)
+    return state
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def split_kernel(
     segments: tl.tensor,
+    paths: tl.tensor | None,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -46,9 +79,10 @@ def split_kernel(
     S: tl.constexpr,
     MAX_STEP: tl.constexpr,
     ROWS: tl.constexpr,
+    BIDIRECTIONAL: tl.constexpr,
 ) -> None:
     segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
-    start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
+    start, tokens, slot, position, _, confirmed = step_part(segments, segment, MAX_STEP, 1)
     await_inputs()
     end, row, inner = position + tokens, first + tl.arange(0, ROWS), tl.arange(0, PAGE_TOKENS)
     last_page = tl.cdiv(end, PAGE_TOKENS)
@@ -57,14 +91,20 @@ def split_kernel(
     token = row // S.members
     queries = load_heads(q, (start, token, token < tokens), group, row % S.members, S)
     own = (segment * S.groups + group).to(tl.int64) * tl.cdiv(table_width, SPLIT_PAGES)
+    common = last_page if paths is None else (position + confirmed) // PAGE_TOKENS  # pages that every path shares
     for split in range(tl.program_id(1), tl.cdiv(last_page, SPLIT_PAGES), tl.num_programs(1)):
         state = softmax.begin(ROWS, S)
-        for page in range(split * SPLIT_PAGES, tl.minimum((split + 1) * SPLIT_PAGES, last_page)):
+        for page in range(split * SPLIT_PAGES, tl.minimum((split + 1) * SPLIT_PAGES, common)):
             key = inner + page * PAGE_TOKENS
             at = tl.load(pages + slot * table_width + page) * PAGE_TOKENS, inner, key < end
             keys, values = load_heads(k, at, group, 0, S), load_heads(v, at, group, 0, S)
-            scores = softmax.causal_scores(queries, keys, key[None, :] <= (position + token)[:, None])
-            state = softmax.absorb(state, scores, values, scale)
+            visible = key[None, :] < end if BIDIRECTIONAL else key[None, :] <= (position + token)[:, None]
+            state = softmax.absorb(state, softmax.causal_scores(queries, keys, visible), values, scale)
+        if paths is not None:
+            tree, table = (paths, segment, position + confirmed, confirmed, end), pages + slot * table_width
+            beyond = tl.minimum((split + 1) * SPLIT_PAGES, last_page)
+            for page in tl.range(tl.maximum(split * SPLIT_PAGES, common), beyond, num_stages=1, disable_licm=True):
+                state = absorb_paths(state, (queries, k, v), tree, table, page, token, group, scale, S)
         top, mass, total = softmax.close(state)
         tops, masses, totals = parts_at(parts, own + split, row, S, MAX_STEP)
         tl.store(tops, top, token < tokens)
@@ -106,7 +146,15 @@ def merge_kernel(
 
 
 def step(
-    segments: Tensor, heads: Heads, pages: Tensor, out: Tensor, max_step: int, shape: AttentionShape, scale: float
+    segments: Tensor,
+    heads: Heads,
+    pages: Tensor,
+    out: Tensor,
+    max_step: int,
+    shape: AttentionShape,
+    scale: float,
+    paths: Tensor | None = None,
+    bidirectional: bool = False,
 ) -> None:
     q, gate, k, v = all_spaced(heads)
     rows, width, groups = max_step * shape.members, pages.shape[1], len(segments) * shape.groups
@@ -115,9 +163,25 @@ def step(
 
     chosen = settings.choose(settings.STEP, shape.head_tile)
     tile = chosen.rows * (1 if rows <= chosen.rows else 2)
+    if paths is not None and tile * shape.head_tile > settings.TREE_TILE:
+        chosen = chosen._replace(warps=2 * chosen.warps)
     programs = groups * triton.cdiv(rows, tile)
     lanes = min(splits, max(settings.FEWEST_LANES, settings.STEP_PROGRAMS // max(programs, 1)))
-    arguments = (segments, q, k, v, pages, parts, width, scale * eager.LOG2_E, shape, max_step, tile)
+    arguments = (
+        segments,
+        paths,
+        q,
+        k,
+        v,
+        pages,
+        parts,
+        width,
+        scale * eager.LOG2_E,
+        shape,
+        max_step,
+        tile,
+        bidirectional,
+    )
     launch(split_kernel, (programs, lanes), *arguments, early=True, **chosen.options(paged=True))
 
     tile = min(triton.next_power_of_2(rows), 8)

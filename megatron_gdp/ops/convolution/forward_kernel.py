@@ -7,6 +7,7 @@ from torch import Tensor
 from ..arithmetic import device
 from ..arithmetic.launch import await_inputs, launch
 from ..gdp.layout import Geometry, Memory, Stream
+from ..paths.kernel import finite_drafts, load_node, offset_at
 from ..segments.kernel import load_span, prefill_part, step_part
 from . import channels as shared
 from .layout import Front, Weights
@@ -26,8 +27,25 @@ def recall(
 
 
 @triton.jit
+def ancestors(
+    tree: tl.tuple, token: tl.tensor, x: tl.tensor, opening: tl.tuple, live: tl.tensor, F: tl.constexpr
+) -> tl.tuple:
+    """The window of a token of a tree. `opening` is that of the segment's first token."""
+    paths, segment, confirmed = tree
+    route, length, _ = load_node(paths, segment, token - confirmed)
+    window: tl.tuple = ()
+    for tap in tl.static_range(3):
+        row = confirmed + offset_at(route, length - 4 + tap)
+        recent = tl.load(x + row * F.width, mask=live & (row >= 0), other=0.0).to(tl.float32)
+        older = tl.where(row == -1, opening[2], tl.where(row == -2, opening[1], opening[0]))
+        window += (tl.where(row >= 0, recent, older),)
+    return window
+
+
+@triton.jit
 def activate_vectors(
     span: tl.tuple,
+    tree: tl.tuple | None,
     tile: tl.tensor,
     projected: tl.tensor,
     weight: tl.tensor,
@@ -65,11 +83,15 @@ def activate_vectors(
         rows, upcoming = upcoming, shared.load_ahead(x, done + AHEAD, count, inside, F.width, AHEAD)
         for ahead in tl.static_range(AHEAD):
             token, mixed = done + ahead, rows[ahead].to(tl.float32)
-            if weight is not None:
+            if weight is not None and tree is not None:
+                mixed = shared.convolve(ancestors(tree, token, x, window, inside & (token < count), F), mixed, taps)
+            elif weight is not None:
                 mixed, window = shared.convolve(window, mixed, taps), (window[1], window[2], mixed)
             active, live = device.silu(mixed), inside & (token < count)
             if FIRST != F.v:
                 active *= shared.inverse_length(active)
+            if tree is not None:
+                active = finite_drafts(active.to(rows[ahead].dtype).to(tl.float32), token < tree[2])
             if out is not None:
                 tl.store(out + (start + token) * (END - FIRST) + channels, active, mask=live)
             if ring is not None:
@@ -89,6 +111,7 @@ def activate_vectors(
 def store_gate(
     gate: tl.tensor,
     span: tl.tuple,
+    tree: tl.tuple | None,
     token: tl.tensor,
     out: tl.tensor,
     ring: tl.tensor,
@@ -98,6 +121,8 @@ def store_gate(
     start, count, _, _, slot, position, kept_from = span
     column = tl.arange(0, gate.shape[1])[None, :]
     inside = (token < count) & (column < WIDTH)
+    if tree is not None:
+        gate = finite_drafts(gate, token < tree[2])
     if out is not None:
         tl.store(out + (start + token) * WIDTH + column, gate, mask=inside)
     if ring is not None:
@@ -109,6 +134,7 @@ def store_gate(
 def activate_kernel(
     segments: tl.tensor,
     blocks: tl.tensor,
+    paths: tl.tensor | None,
     projected: tl.tensor,
     weight: tl.tensor,
     a_log: tl.tensor,
@@ -138,28 +164,29 @@ def activate_kernel(
     index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     await_inputs()
     if blocks is None:
-        start, count, slot, position, _, _ = step_part(segments, index, max_step, S.chunk_tokens)
+        start, count, slot, position, _, confirmed = step_part(segments, index, max_step, S.chunk_tokens)
         span = (start, count, count * 0, count, slot, position, position)
     else:
         start, count, segment = load_span(blocks, index)
         first, total, slot, position = prefill_part(segments, segment, max_step, S.chunk_tokens)
         before, open_chunk = (start - first).to(tl.int32), (position + total) // S.chunk_tokens * S.chunk_tokens
         span = (start, count, before, total - before, slot, position + before, open_chunk)
+    tree = None if paths is None else (paths, index, confirmed)
     if count == 0 or slot < 0:
         return
     if tile < V_TILES:
         activate_vectors(
-            span, tile, projected, weight, history, v, v_ring,
+            span, tree, tile, projected, weight, history, v, v_ring,
             F, F.v, F.k, S.value_dim, F.value_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < V_TILES + K_TILES:
         activate_vectors(
-            span, tile - V_TILES, projected, weight, history, k, k_ring,
+            span, tree, tile - V_TILES, projected, weight, history, k, k_ring,
             F, F.k, F.q, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < TILES - 1:
         activate_vectors(
-            span, tile - V_TILES - K_TILES, projected, weight, history, q, None,
+            span, tree, tile - V_TILES - K_TILES, projected, weight, history, q, None,
             F, F.q, F.b, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     else:
@@ -174,8 +201,8 @@ def activate_kernel(
                 a = tl.load(row + F.a + head, mask=(token < count) & (head < S.heads), other=0.0).to(tl.float32)
                 decay = rate * device.softplus(a + bias)
                 decay = tl.where(decay < -F.decay_floor, -F.decay_floor, decay)
-            store_gate(device.sigmoid(b) * F.max_beta, span, token, beta, beta_ring, F.a - F.b, RING)
-            store_gate(decay, span, token, g, g_ring, S.heads, RING)
+            store_gate(device.sigmoid(b) * F.max_beta, span, tree, token, beta, beta_ring, F.a - F.b, RING)
+            store_gate(decay, span, tree, token, g, g_ring, S.heads, RING)
 
 
 def forward(
@@ -189,6 +216,7 @@ def forward(
     max_step: int,
     shape: Geometry,
     at: Front,
+    paths: Tensor | None = None,
 ) -> None:
     options = SPAN_SETTINGS if blocks is not None else DECODE_SETTINGS if max_step == 1 else VERIFY_SETTINGS
     tiles = shared.tile_counts(shape, at, options["TILE"])
@@ -196,5 +224,5 @@ def forward(
     rings = (None,) * 4 if memory is None else memory[2:]
     sizes = (0 if memory is None else memory.ring, 0 if history is None else history.shape[1])
     grid = (len(segments if blocks is None else blocks) * (sum(tiles) + 1),)
-    arguments = (segments, blocks, projected, *weights, *outputs, *rings, history, max_step, shape, at, *sizes, *tiles)
-    launch(activate_kernel, grid, *arguments, early=blocks is None, **options)
+    tensors = (segments, blocks, paths, projected, *weights, *outputs, *rings, history)
+    launch(activate_kernel, grid, *tensors, max_step, shape, at, *sizes, *tiles, early=blocks is None, **options)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..arithmetic import eager
 from ..gdp.layout import L2_EPS, Geometry, Memory, Stream
 from ..partial_sums import sum_partials
+from ..paths.reference import finite_drafts, lineages
 from ..segments.reference import Part, plan_spans, split
 from .layout import GRADIENT_SPAN, TAPS, Front, Weights, channel_major
 
@@ -21,16 +22,26 @@ def places(parts: Sequence[Part], device: torch.device) -> Tensor:
     return torch.stack([start + done, done, count - done - 1, slot, position + done])
 
 
-def window(x: Tensor, place: Tensor, history: Tensor | None) -> list[Tensor]:
+def distances(parts: Sequence[Part], paths: Tensor) -> Tensor:
+    """[TAPS, tokens]: how many rows before each token of a tree its window's tokens lie."""
+    table = [
+        [line[-1] - offset for offset in [*range(-TAPS, 0), *line][-TAPS:]]
+        for part, nodes in zip(parts, paths, strict=True)
+        for line in (lineages(part, nodes) if part.slot >= 0 else ())
+    ]
+    return torch.tensor(table, dtype=torch.int64, device=paths.device).view(-1, TAPS).T
+
+
+def window(x: Tensor, place: Tensor, history: Tensor | None, backs: Tensor | None = None) -> list[Tensor]:
     """Each token's input and the three before it, oldest first."""
     row, done, _, slot, position = place
     inputs = []
-    for back in reversed(range(TAPS)):
+    for back in reversed(range(TAPS)) if backs is None else backs:
         earlier = x[(row - back).clamp(min=0)]
         earlier[done < back] = 0
         if history is not None:
             kept = (done < back) & (position >= back)
-            earlier[kept] = history[slot[kept], (position[kept] - back) % history.shape[1]]
+            earlier[kept] = history[slot[kept], (position - back)[kept] % history.shape[1]]
         inputs.append(earlier.float())
     return inputs
 
@@ -51,10 +62,16 @@ def log_decay(a: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
 
 
 def activate(
-    projected: Tensor, weights: Weights, place: Tensor, history: Tensor | None, shape: Geometry, at: Front
+    projected: Tensor,
+    weights: Weights,
+    place: Tensor,
+    history: Tensor | None,
+    backs: Tensor | None,
+    shape: Geometry,
+    at: Front,
 ) -> Stream:
     """The recurrence's inputs for the tokens of `place`, each with one leading axis of tokens."""
-    active = eager.silu(convolve(window(projected[:, at.v : at.b], place, history), weights.conv))
+    active = eager.silu(convolve(window(projected[:, at.v : at.b], place, history, backs), weights.conv))
     vectors = active[:, at.k - at.v :].unflatten(1, (-1, shape.groups, shape.key_dim))
     vectors = (vectors * inverse_length(vectors)).to(projected.dtype)
     v = active[:, : at.k - at.v].unflatten(1, (-1, shape.heads, shape.value_dim)).to(projected.dtype)
@@ -77,16 +94,21 @@ def forward(
     max_step: int,
     shape: Geometry,
     at: Front,
+    paths: Tensor | None = None,
 ) -> None:
     """Activate the prefill parts into `out`, or without `blocks` the step parts, of which only q goes there.
 
     The rings of `memory` get each step part, and the open chunk that a prefill part ends in. `history`, [slots, ring,
-    channels], gets the last inputs of the convolution.
+    channels], gets the last inputs of the convolution. In a pass with `paths`, a draft's inputs are made finite.
     """
     parts = split(segments, max_step, shape.chunk_tokens)[blocks is not None]
     place = places([part for part in parts if part.slot >= 0], projected.device)
     row, _, after, slot, position = place
-    stream = activate(projected, weights, place, history, shape, at)
+    backs = None if paths is None else distances(parts, paths)
+    stream = activate(projected, weights, place, history, backs, shape, at)
+    if paths is not None:
+        drafted = [done >= part.confirmed for part in parts if part.slot >= 0 for done in range(part.tokens)]
+        stream = Stream(*(finite_drafts(x, row.new_tensor(drafted, dtype=torch.bool)) for x in stream))
     for new, target in zip(stream, out if blocks is not None else out[:1], strict=False):
         target.view(len(projected), *new.shape[1:])[row] = new
     if memory is not None:

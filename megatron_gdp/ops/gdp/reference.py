@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..arithmetic import eager
 from ..arithmetic.eager import dot
+from ..paths.reference import unfold
 from ..segments.reference import Part, split
 from .layout import DECAY_FRACTION_BITS, DECAY_LIMIT, ROUNDED_KEY_SLACK, Geometry, Memory, Saved, Stream
 
@@ -234,21 +235,28 @@ def prefill(
 
 
 def step(
-    segments: Tensor, q: Tensor, out: Tensor, memory: Memory, max_step: int, shape: Geometry, scale: float
+    segments: Tensor,
+    q: Tensor,
+    out: Tensor,
+    memory: Memory,
+    max_step: int,
+    shape: Geometry,
+    scale: float,
+    paths: Tensor | None = None,
 ) -> None:
     """Write the outputs of the step parts, whose other inputs are in the rings, by replaying their open chunks."""
     replays: list[Part] = []
     places: list[tuple[int, int, int]] = []
-    for part in split(segments, max_step, shape.chunk_tokens)[0]:
+    for part, offsets, shared in unfold(split(segments, max_step, shape.chunk_tokens)[0], paths):
         if part.slot < 0:
             out[part.start : part.start + part.tokens] = 0
         elif part.tokens:
             base = part.settled // shape.chunk_tokens * shape.chunk_tokens
             old = part.position - base
-            replays.append(Part(len(places), old + part.tokens, part.slot, base, base, old + part.confirmed))
+            replays.append(Part(len(places), old + len(offsets), part.slot, base, base, old + part.confirmed))
             places += [
-                (part.slot, (base + t) % memory.ring, part.start + t - old if t >= old else -1)
-                for t in range(old + part.tokens)
+                (part.slot, (part.position + offset) % memory.ring, part.start + offset if t >= shared else -1)
+                for t, offset in enumerate([*range(-old, 0), *offsets], -old)
             ]
     if replays:
         slot, index, row = torch.tensor(places, device=out.device).T

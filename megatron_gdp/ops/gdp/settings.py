@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..batch import MAX_STEP
 from .layout import Geometry
 
 
@@ -30,3 +31,8 @@ def step(shape: Geometry, requests: int) -> dict[str, Any]:
     """A second round costs an idle program for each busy one, and pays only while there are a few waves of them."""
     rounds = 2 if 256 < requests * shape.heads * shape.value_tiles <= 2048 else 1
     return {"num_warps": 4, "maxnreg": 168 if shape.key_tile <= 128 else None, "ROUNDS": rounds}
+
+
+def tree_step(shape: Geometry, requests: int) -> dict[str, Any]:
+    """Paths run side by side while the GPU has room for them, and else in turn, which leaves no program idle."""
+    return {"num_warps": 4, "ROUNDS": MAX_STEP - 1 if requests * shape.heads * shape.value_tiles <= 512 else 1}

@@ -86,6 +86,10 @@ class MixerCache:
     def tensors(self) -> list[Tensor]:
         return [*self.memory, self.history]
 
+    def rings(self) -> list[Tensor]:
+        """The tensors that are indexed by position."""
+        return self.tensors()[2:]
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import convolution
-from ..batch import Batch, Column
-from ..checks import FLOATS, HALF, check_table, check_tensor
+from ..batch import Batch
+from ..checks import FLOATS, HALF, check_tensor
 from ..convolution.layout import TAPS, Front, Weights, front
 from ..gdp import twins as gdp
 from ..gdp.layout import Geometry, Saved, Stream
@@ -81,8 +81,8 @@ def continue_sequences(projected: Tensor, weights: Weights, plan: Plan, batch: B
     stream = Stream.empty(rows, shape, projected.dtype, projected.device)
     out = projected.new_empty(rows, shape.heads, shape.value_dim)
     kept = (cache.memory, None if weights.conv is None else cache.history, max_step, shape, at)
-    convolution.forward(segments, None, projected, weights, stream, *kept)
-    gdp.step(segments, stream.q, out, cache.memory, max_step, shape, scale)
+    convolution.forward(segments, None, projected, weights, stream, *kept, batch.paths)
+    gdp.step(segments, stream.q, out, cache.memory, max_step, shape, scale, batch.paths)
     if batch.has_prefill:
         blocks = gdp.plan_blocks(segments, rows, max_step, shape)
         convolution.forward(segments, blocks, projected, weights, stream, *kept)
@@ -112,7 +112,9 @@ def mixer_core(
     check_tensor("norm_weight", norm_weight, ["channels"], FLOATS, device)
     if not (options.norm_per_head and len(norm_weight) == shape.value_dim):
         check_tensor("norm_weight", norm_weight, [shape.inner_width])
-    check_table("batch.segments", batch.segments, ["segments", len(Column)], torch.int32, device)
+    batch.check(device, cache is not None)
+    if batch.bidirectional:
+        raise ValueError("batch.bidirectional is True; a recurrence is causal, and only attention can do that")
     if conv_weight is not None:
         check_tensor("conv_weight", conv_weight, [shape.conv_width, 1, TAPS], [projected.dtype], device)
     if (a_log is None) != (dt_bias is None):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..arithmetic.launch import await_inputs, launch
 from ..logprobs.softmax import BLOCK, INFINITY, load_ordered, load_row
+from ..paths.kernel import load_node, offset_at
 from . import columns
 from .tables import segments_per_entry
 
@@ -66,6 +67,7 @@ def penalize_kernel(
     tokens: tl.tensor,
     segments: tl.tensor,
     picks: tl.tensor,
+    paths: tl.tensor | None,
     tallies: tl.tensor,
     peaks: tl.tensor,
     results: tl.tensor,
@@ -85,6 +87,8 @@ def penalize_kernel(
     needed = depth < tl.load(picks + entry)
     penalized, repetition, presence, frequency = _load_penalties(settings, tl.load(segments + columns.SLOT), needed)
     drafts = tokens + tl.load(segments + columns.START) + tl.load(segments + columns.CONFIRMED)
+    if paths is not None:
+        route, depth, _ = load_node(paths, entry * (entry_stride // columns.SEGMENT_COLUMNS), depth - 1)
     if results is None:
         peak = tl.full((TILE,), -INFINITY, tl.float32)
         end = tl.where(penalized, vocab_size, 0)
@@ -98,7 +102,8 @@ def penalize_kernel(
         if penalized:
             tally = tl.load(tallies + entry * vocab_size + ids, ids < vocab_size, 0)
             for draft in range(depth):
-                tally += tl.where(ids == tl.load(drafts + draft).to(tl.int32), 2, 0)
+                offset = draft if paths is None else offset_at(route, draft)
+                tally += tl.where(ids == tl.load(drafts + offset).to(tl.int32), 2, 0)
             scaled = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
             values = tl.where(tally > 0, scaled, values)
             values = tl.where(tally > 1, values - ((tally >> 1).to(tl.float32) * frequency + presence), values)
@@ -113,7 +118,14 @@ def penalize_kernel(
 
 
 def penalize(
-    logits: Tensor, history: Tensor, fields: Tensor, settings: Tensor, tokens: Tensor, segments: Tensor, picks: Tensor
+    logits: Tensor,
+    history: Tensor,
+    fields: Tensor,
+    settings: Tensor,
+    tokens: Tensor,
+    segments: Tensor,
+    picks: Tensor,
+    paths: Tensor | None = None,
 ) -> Tensor:
     (rows, vocab_size), entries, capacity = logits.shape, len(picks), history.shape[1]
     width, parts = rows // entries, min(PARTS, triton.cdiv(vocab_size, TILE))
@@ -128,6 +140,6 @@ def penalize(
     launch(tally_kernel, grid, *tensors, capacity, entry_stride, vocab_size, TILE, early=True)
     sizes = logits.stride(0), results.stride(0), entry_stride, width, vocab_size, TILE, PARTS
     for target in (None, results):
-        sources = logits, settings, tokens, segments, picks, tallies, peaks
+        sources = logits, settings, tokens, segments, picks, paths, tallies, peaks
         launch(penalize_kernel, (rows, parts), *sources, target, *sizes, early=True)
     return results

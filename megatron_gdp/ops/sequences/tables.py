@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batch import Column
+from ..batch import MAX_STEP, Column, Node
 
 
 class Field(IntEnum):
@@ -69,9 +69,10 @@ class Layout(NamedTuple):
     top_p: Tensor
     min_p: Tensor
     logprob_temperature: Tensor
+    paths: Tensor | None = None  # of Batch, for trees
 
     @classmethod
-    def empty(cls, entries: int, rows: int, width: int, device: torch.device) -> "Layout":
+    def empty(cls, entries: int, rows: int, width: int, device: torch.device, tree: bool = False) -> "Layout":
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(shape or (entries * width,), dtype=dtype, device=device)
 
@@ -88,7 +89,16 @@ class Layout(NamedTuple):
             top_p=new(torch.float32),
             min_p=new(torch.float32),
             logprob_temperature=new(torch.float32),
+            paths=new(torch.int32, entries * segments_per_entry(width), MAX_STEP, len(Node)) if tree else None,
         )
+
+
+class Committed(NamedTuple):
+    """The outcome of a step over trees."""
+
+    results: Tensor  # see Result
+    heads: Tensor  # int64 [entries, width]: the head row that gave each emitted token, then the entry's first one
+    moves: Tensor  # for Rings.keep_paths
 
 
 def segments_per_entry(width: int) -> int:
