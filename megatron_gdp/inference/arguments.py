@@ -1,4 +1,4 @@
-"""Turns what a caller hands to an LLM into models, drafters and token ids, or refuses it by name."""
+"""Turns what a caller hands to an LLM into models and token ids, or refuses it by name."""
 
 import os
 import warnings
@@ -13,11 +13,9 @@ from ..models.model import check_model
 from ..ops.attention import PAGE_TOKENS
 from . import checks
 from .context import DynamicInferenceContext
-from .drafters import Drafter, NgramDrafter
 from .pages import pages_for
 from .sampling_params import SamplingParams
 
-LEARNED_DRAFTERS = ("mtp", "eagle", "dspark")
 DEFAULT_CONTEXT = 8192
 
 
@@ -41,15 +39,6 @@ def context_length(model: GDPModel, max_context: int | None) -> int:
             stacklevel=3,
         )
     return max_context
-
-
-def find_drafter(drafter: object) -> Drafter | None:
-    if drafter is None or isinstance(drafter, Drafter):
-        return drafter
-    if drafter == "ngram":
-        return NgramDrafter()
-    unbuilt = ", since learned drafters are not implemented" if drafter in LEARNED_DRAFTERS else ""
-    raise checks.refusal("drafter", drafter, f"None, 'ngram' or an instance of Drafter{unbuilt}")
 
 
 def one_each(name: str, values: Any, count: int) -> list[Any]:

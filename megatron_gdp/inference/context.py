@@ -12,9 +12,10 @@ from torch import Tensor
 from ..layers import Attention, GDPMixer, PassContext
 from ..models import GDPModel
 from ..models.model import check_model
-from ..ops.arena import Arena
+from ..ops.arena import Arena, Rings
 from ..ops.attention import AttentionCache
 from ..ops.batch import MAX_STEP, Batch
+from ..ops.drafting import Store
 from ..ops.gdp.layout import Memory
 from ..ops.mixer import MixerCache
 from ..ops.sequences import Field, Setting
@@ -47,9 +48,11 @@ class Admission(NamedTuple):
     sample_index: int
 
 
-def cache_templates(model: GDPModel, max_step: int) -> tuple[dict[int, MixerCache], dict[int, AttentionCache]]:
+def cache_templates(
+    model: GDPModel, max_step: int, draft_layers: Sequence[Attention] = ()
+) -> tuple[dict[int, MixerCache], dict[int, AttentionCache]]:
     """By layer number, one slot of each recurrent layer and one page of each attention layer, without storage."""
-    like, modules = (model.output_weight.dtype, torch.device("meta")), list(model.modules())
+    like, modules = (model.output_weight.dtype, torch.device("meta")), [*model.decoder.modules(), *draft_layers]
     return (
         {m.layer_number: MixerCache.allocate(m.shape, 1, max_step, *like) for m in modules if isinstance(m, GDPMixer)},
         {m.layer_number: AttentionCache.allocate(m.shape, 1, *like) for m in modules if isinstance(m, Attention)},
@@ -63,6 +66,8 @@ class DynamicInferenceContext:
     the recurrent state, which has `snapshots` more rows after the slots. Keys and values lie in `pages` pages, by
     default enough for every slot. The tensors never move, so that CUDA graphs can hold them, and nothing needs
     clearing between requests. Every change is queued after the steps that are already under way.
+
+    `draft_layers`, the attention layers of a learned drafter, share the pages, and give each slot a row of `drafts`.
     """
 
     def __init__(
@@ -74,6 +79,7 @@ class DynamicInferenceContext:
         *,
         pages: int | None = None,
         snapshots: int = 0,
+        draft_layers: Sequence[Attention] = (),
     ) -> None:
         self.max_requests = checks.integer("max_requests", max_requests, 1)
         self.max_context = checks.integer("max_context", max_context, 2, MAX_CONTEXT)
@@ -83,7 +89,8 @@ class DynamicInferenceContext:
         self.pools = Pools(self.max_requests, pages, checks.integer("snapshots", snapshots, 0))
         self.vocab_size = check_model(model).model_config.vocab_size
         self.device = model.output_weight.device
-        self._mixers, self._attention = cache_templates(model, max_step)
+        self._mixers, self._attention = cache_templates(model, max_step, draft_layers)
+        self._draft_layers = {layer.layer_number for layer in draft_layers}
         self.recurrent, self.paged = bool(self._mixers), bool(self._attention)
         self.allocate()
 
@@ -101,6 +108,7 @@ class DynamicInferenceContext:
         self.fields = torch.zeros(slots, len(Field), dtype=torch.int64, device=device)
         self.settings = torch.zeros(slots, len(Setting), dtype=torch.float32, device=device)
         self.page_table = self.history.new_zeros(slots, pages_for(self.max_context))
+        self.drafts = Store.allocate(slots, self.max_step - 1 if self._draft_layers else 0, device)
         self.caches: dict[int, MixerCache | AttentionCache] = {}
         self.states = Arena(
             [x for cache in self._mixers.values() for x in cache.tensors()], slots + pools.snapshots, device
@@ -112,9 +120,13 @@ class DynamicInferenceContext:
             self.caches[layer] = dataclasses.replace(mixer, memory=Memory(*memory), history=history)
         for layer in self._attention:
             self.caches[layer] = AttentionCache(next(pages), next(pages))
+        verified = [cache for layer, cache in self.caches.items() if layer not in self._draft_layers]
+        self._rings = Rings(self.states, [x for c in verified if isinstance(c, MixerCache) for x in c.rings()])
+        self._paged = Rings(self.pages, [x for c in verified if isinstance(c, AttentionCache) for x in c.tensors()])
 
     def tensors(self) -> list[Tensor]:
-        return [self.history, self.fields, self.settings, self.page_table, *self.states.tensors, *self.pages.tensors]
+        tables = self.history, self.fields, self.settings, self.page_table, *(x for x in self.drafts if x.shape[1])
+        return [*tables, *self.states.tensors, *self.pages.tensors]
 
     @property
     def nbytes(self) -> int:
@@ -164,6 +176,13 @@ class DynamicInferenceContext:
         if pairs and self.recurrent:
             self.states.copy_rows(uploaded(pairs, torch.int64, self.device))
 
-    def pass_context(self, segments: Tensor, has_prefill: bool) -> PassContext:
-        """What the layers need to run `segments` on these slots."""
-        return PassContext(Batch(segments, self.max_step, has_prefill, self.page_table), self.caches)
+    def keep_paths(self, moves: Tensor) -> None:
+        """Leave the model's caches as if the accepted path of each tree had been a chain."""
+        self._rings.keep_paths(moves)
+        self._paged.keep_paths(moves, self.page_table)
+
+    def pass_context(
+        self, segments: Tensor, has_prefill: bool, max_step: int | None = None, paths: Tensor | None = None
+    ) -> PassContext:
+        """What the layers need to run `segments` on these slots. Only attention takes a larger `max_step` than ours."""
+        return PassContext(Batch(segments, max_step or self.max_step, has_prefill, self.page_table, paths), self.caches)

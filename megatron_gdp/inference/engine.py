@@ -8,14 +8,18 @@ from typing import NamedTuple
 import torch
 
 from ..models import GDPModel
+from ..ops.sequences import Result
 from . import scoring
 from .context import DynamicInferenceContext
-from .drafters import Drafter
+from .costs import step_costs
+from .pace import Pace
 from .results import decode_step
 from .runner import GraphRunner
 from .samples import Request, Sample
 from .schedule import Schedule
 from .scheduler import Scheduler
+from .settings import Extras
+from .speculation import Speculation
 from .stats import Stats
 from .transfer import Download
 from .weights import WeightWatch
@@ -27,6 +31,7 @@ class Flight(NamedTuple):
     step: Schedule
     fingerprint: Download | None
     results: Download
+    width: int  # of the results
     prompt_logprobs: list[Download]
 
 
@@ -35,12 +40,14 @@ class Engine:
         self,
         model: GDPModel,
         context: DynamicInferenceContext,
-        drafter: Drafter | None,
+        speculation: Speculation,
         budget: int,
         graphs: bool,
         caching: bool,
     ) -> None:
-        self._model, self._context, self._drafter, self._budget, self._graphs = model, context, drafter, budget, graphs
+        self._model, self._context, self._budget, self._graphs = model, context, budget, graphs
+        self._speculation, self._learned = speculation, speculation.learned
+        self._pace = Pace(step_costs(model, context, self._learned)) if speculation.adaptive else None
         self._caching = caching and (context.pools.snapshots > 0 or not context.recurrent)
         self._runner: GraphRunner | None = self._new_runner()
         self._stats = Stats()
@@ -49,12 +56,18 @@ class Engine:
 
     def _reset(self) -> None:
         context = self._context
+        reach = self._speculation.reach(context.max_step - 1)
         self._flights: list[Flight] = []  # one between steps, and two within one
-        self._scheduler = Scheduler(context.pools, self._budget, context.max_step, self._caching, self._stats)
+        self._scheduler = Scheduler(context.pools, self._budget, context.max_step, self._caching, self._stats, reach)
+
+    @property
+    def _width(self) -> int:
+        return self._pace.width if self._pace else self._context.max_step
 
     @property
     def stats(self) -> Stats:
         self._scheduler.measure()
+        self._stats.draft_budget = self._width - 1
         return copy.copy(self._stats)
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -73,7 +86,7 @@ class Engine:
             # With no step to overlap, waiting for the fingerprint costs nothing, and no step is wasted on a stale hit.
             if not under_way and self._caching and any(sample.request.cacheable for sample in self._live()):
                 self._check_weights(self.weights.read())
-            self._launch(runner, self._scheduler.schedule())
+            self._launch(runner, self._scheduler.schedule(self._width))
             if under_way:
                 self._deliver()
         return under_way or bool(self._flights)
@@ -104,7 +117,7 @@ class Engine:
 
     @torch.inference_mode(False)
     def _new_runner(self) -> GraphRunner:
-        return GraphRunner(self._model, self._context, self._drafter, self._budget, self._graphs)
+        return GraphRunner(self._model, self._context, self._speculation, self._budget, self._graphs)
 
     @contextmanager
     def _aborting_on_failure(self) -> Iterator[None]:
@@ -133,22 +146,27 @@ class Engine:
         if step.has_prefill and self.weights.moved():
             runner.drop_graphs()
         fingerprint = self.weights.read() if step.uses_cache else None
-        table, hidden = runner.launch(step.entries, step.has_prefill, step.extras)
+        if self._learned and any(sample.request.params.temperature for sample in step.samples):
+            step.extras |= Extras.NOISE
+        table, width, hidden = runner.launch(step.entries, step.has_prefill, step.extras, step.width)
         results, prompt_logprobs = Download(table), []
         for request, position, rows in step.prompt_rows:
             targets = request.prompt[position + 1 : position + 1 + rows.stop - rows.start]
             prompt_logprobs.append(Download(scoring.row_logprobs(self._model, hidden[rows], targets, request.params)))
         context.copy_states([(slot, row) for row, slot in step.snapshots.items()])
-        self._flights.append(Flight(step, fingerprint, results, prompt_logprobs))
+        self._flights.append(Flight(step, fingerprint, results, width, prompt_logprobs))
         self._stats.steps += 1
 
     def _deliver(self) -> None:
-        (step, fingerprint, results, prompt_logprobs), stats = self._flights[0], self._stats
+        (step, fingerprint, results, width, prompt_logprobs), stats = self._flights[0], self._stats
         self._check_weights(fingerprint)
         for (request, position, _), table in zip(step.prompt_rows, prompt_logprobs, strict=True):
             assert request.logprobs is not None
             request.logprobs.receive(position, table.wait())
-        picked = decode_step(results.wait(), len(step.samples), self._context.max_step)
+        table = results.wait()
+        picked = decode_step(table, len(step.samples), width)
+        if self._pace:
+            self._pace.observe(step.width, table.numpy()[: step.decoding, Result.EMITTED].copy())
         for sample, picks in zip(step.samples, picked, strict=True):
             if picks.token_ids and not sample.closed:
                 stats.request_steps += 1

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.drafts import DRAFTERS
 from ..models import ByteTokenizer, Tokenizer, build_model, preset
 from ..models.chat import Messages
-from ..ops.batch import MAX_STEP
 from . import arguments, checks, scoring
 from .context import MAX_CONTEXT, DynamicInferenceContext
 from .drafters import Drafter
@@ -21,6 +21,7 @@ from .request import Completion, Delta
 from .samples import Request
 from .sampling_params import SamplingParams
 from .sizing import size_pools
+from .speculation import DraftOptions
 from .stats import Stats
 
 Prompt = str | Sequence[int]
@@ -34,8 +35,10 @@ class LLM:
     No option changes a token or a logprob, except that a request ends when it reaches `max_context`.
 
     tokenizer: by default the checkpoint's, or bytes for a GDPModel with 256 tokens. Without one there is no text.
-    drafter: None, "ngram" or a Drafter. It proposes `num_speculative_tokens` drafts for each request in each step.
-    draft_topk: 1, a chain. Trees are not implemented.
+    drafter: None, "ngram", a head of the model ("mtp", "eagle" or "dspark"), or a Drafter.
+    num_speculative_tokens: the most drafts for each sample in each step.
+    draft_topk: 1 verifies a chain. With more, "eagle" and "mtp" draft a tree, and a Drafter's tree is verified whole.
+    adaptive_drafts: verify fewer drafts, or none, while load or poor acceptance would make them cost throughput.
     max_requests: how many samples run at once, if their state fits in memory; the others wait.
     max_tokens_per_step: rows in a step. Prompts are cut to fit, and a decoding sample takes 1 + its drafts.
     max_context: the most tokens that a prompt and its output may hold together: 8192, or fewer if the model says.
@@ -53,6 +56,7 @@ class LLM:
         drafter: str | Drafter | None = None,
         num_speculative_tokens: int = 3,
         draft_topk: int = 1,
+        adaptive_drafts: bool = True,
         max_requests: int = 256,
         max_tokens_per_step: int = 8192,
         max_context: int | None = None,
@@ -62,12 +66,8 @@ class LLM:
         kv_cache_tokens: int | None = None,
         state_snapshots: int | None = None,
     ) -> None:
-        drafter = arguments.find_drafter(drafter)
-        drafts = checks.integer("num_speculative_tokens", num_speculative_tokens, 0, MAX_STEP - 1)
-        if drafter is None or drafts == 0:
-            drafter, drafts = None, 0
-        if checks.integer("draft_topk", draft_topk, 1) != 1:
-            raise checks.refusal("draft_topk", draft_topk, "1, since draft trees are not implemented")
+        drafting = DraftOptions.checked(drafter, num_speculative_tokens, draft_topk, adaptive_drafts)
+        drafts = drafting.count
         self._budget = checks.integer("max_tokens_per_step", max_tokens_per_step, 1 + drafts, MAX_CONTEXT)
         max_requests = min(checks.integer("max_requests", max_requests, 1), self._budget // (1 + drafts))
         if max_context is not None:
@@ -85,6 +85,7 @@ class LLM:
         with torch.inference_mode(False):  # weights loaded in that mode could not be scored with gradients
             self.model, own_tokenizer = arguments.open_model(model)
         self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        speculation = drafting.bind(self.model)
         max_context = arguments.context_length(self.model, max_context)
         slots, pages, snapshots = size_pools(
             self.model,
@@ -96,19 +97,29 @@ class LLM:
             memory_fraction=memory_fraction,
             kv_cache_tokens=kv_cache_tokens,
             state_snapshots=state_snapshots,
+            draft_layers=speculation.layers,
         )
         self.context = DynamicInferenceContext(
-            self.model, slots, max_context, 1 + drafts, pages=pages, snapshots=snapshots
+            self.model,
+            slots,
+            max_context,
+            1 + drafts,
+            pages=pages,
+            snapshots=snapshots,
+            draft_layers=speculation.layers,
         )
-        self._engine = Engine(self.model, self.context, drafter, self._budget, cuda_graphs, prefix_caching)
+        self._engine = Engine(self.model, self.context, speculation, self._budget, cuda_graphs, prefix_caching)
         self._added: dict[int, Request] = {}
         self._outbox: deque[Delta] = deque()
         self._ids = itertools.count()
 
     @classmethod
     def from_preset(cls, name: str, seed: int = 0, **options: Any) -> "LLM":
-        """A model with random weights and the byte tokenizer. `options` are those of LLM."""
-        model = build_model(preset(name), checks.integer("seed", seed, 0))
+        """A model with random weights, any head that the drafter needs, and the byte tokenizer. `options` are LLM's."""
+        config, drafter = preset(name), options.get("drafter")
+        model = build_model(
+            config.with_drafter(drafter) if drafter in DRAFTERS else config, checks.integer("seed", seed, 0)
+        )
         options.setdefault("tokenizer", ByteTokenizer())
         return cls(model, **options)
 

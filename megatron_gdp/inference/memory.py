@@ -1,6 +1,7 @@
 """Gives a sample its pages and its first state: from the prefix cache, from its request's leader, or from nothing."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..ops.attention import PAGE_TOKENS
 from .context import Admission, Pools
@@ -13,6 +14,13 @@ from .stats import Stats
 SPARE_PAGES = 3  # taken early while pages are plenty, so that few steps have to upload any
 
 
+class Reach(NamedTuple):
+    """What a learned drafter asks of the pages that it shares with the model."""
+
+    tokens: int = 0  # that it writes past the model's last
+    peeks: bool = False  # what it keeps for a token depends on the next one
+
+
 class Start(Enum):
     DONE = auto()
     LATER = auto()  # another sample is computing what it needs
@@ -22,10 +30,10 @@ class Start(Enum):
 class Memory:
     """A page is free once the last step that uses it is launched: the device runs whatever reuses it after that."""
 
-    def __init__(self, pools: Pools, caching: bool, stats: Stats) -> None:
-        self._stats, self._plenty = stats, pools.slots * SPARE_PAGES
+    def __init__(self, pools: Pools, caching: bool, stats: Stats, reach: Reach) -> None:
+        self.reach, self._stats, self._plenty = reach, stats, pools.slots * SPARE_PAGES
         self.pool = PagePool(pools.pages)
-        self.cache = PrefixCache(self.pool, range(pools.slots, pools.slots + pools.snapshots))
+        self.cache = PrefixCache(self.pool, range(pools.slots, pools.slots + pools.snapshots), reach.peeks)
         self._caching = caching
 
     def start(self, sample: Sample, headroom: int, step: Schedule) -> Start:
@@ -49,7 +57,7 @@ class Memory:
         position = leader.position if leader else len(match.pages) * PAGE_TOKENS
         shared = leader.pages[: position // PAGE_TOKENS] if leader else match.pages
         # One that was preempted near the end of a page would otherwise be so again at once.
-        length = min(sample.length + 1 + PAGE_TOKENS * sample.preempted, request.limit)
+        length = min(sample.length + 1 + self.reach.tokens + PAGE_TOKENS * sample.preempted, request.limit)
         available = self.pool.available
         self.pool.share(shared)
         sample.lacks = pages_for(length - 1) - len(shared) + available - self.pool.available

@@ -51,11 +51,12 @@ class Match(NamedTuple):
 class PrefixCache:
     """With recurrent layers a prefix is only of use up to a snapshot, one of the rows in `snapshots`.
 
-    A model without them has no such rows, and one without attention has pages that hold nothing.
+    A model without them has no such rows, and one without attention has pages that hold nothing. With `peeks`, a page's
+    contents depend on the token after it, which is then part of its key.
     """
 
-    def __init__(self, pool: PagePool, snapshots: range) -> None:
-        self._pool, self._recurrent = pool, bool(snapshots)
+    def __init__(self, pool: PagePool, snapshots: range, peeks: bool = False) -> None:
+        self._pool, self._recurrent, self._key_tokens = pool, bool(snapshots), PAGE_TOKENS + peeks
         self._root = Node(None, b"")
         self._by_page: dict[int, Node] = {}
         self._free_rows = list(snapshots)
@@ -70,7 +71,7 @@ class PrefixCache:
         path: list[Node] = []
         node, hit, whole = self._root, 0, True
         for index in range(_cacheable(tokens)):
-            if (child := node.children.get(_key(tokens, index))) is None:
+            if (child := node.children.get(self._key(tokens, index))) is None:
                 break
             path.append(node := child)
             whole = whole and node.page is not None and index < most
@@ -93,7 +94,7 @@ class PrefixCache:
         if claim.done == end:
             return None
         for index in range(known, end):
-            parent, key = claim.path[-1] if index else self._root, _key(tokens, index)
+            parent, key = claim.path[-1] if index else self._root, self._key(tokens, index)
             parent.children[key] = Node(parent, key)
             claim.path.append(parent.children[key])
         claim.path[-1].claims += 1
@@ -138,6 +139,9 @@ class PrefixCache:
             self._evict(page)
             self._pool.forget(page)
 
+    def _key(self, tokens: NDArray[np.int32], index: int) -> bytes:
+        return tokens[index * PAGE_TOKENS : index * PAGE_TOKENS + self._key_tokens].tobytes()
+
     def _pass(self, claim: Claim, reached: int) -> None:
         for node in claim.path[claim.done : reached]:
             if node.writer is claim:
@@ -160,10 +164,6 @@ class PrefixCache:
 def _cacheable(tokens: NDArray[np.int32]) -> int:
     """The last token is always computed, for its logits."""
     return (len(tokens) - 1) // PAGE_TOKENS
-
-
-def _key(tokens: NDArray[np.int32], index: int) -> bytes:
-    return tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
 
 
 def _prune(node: Node) -> None:

@@ -3,28 +3,25 @@
 import gc
 
 import torch
-from torch import Tensor
 
 from ..models import GDPModel
 from .buckets import Shape, bucket, plan_table
 from .context import DynamicInferenceContext
-from .drafters import Drafter
 from .settings import Extras
-from .step import DeviceStep
+from .speculation import Speculation
+from .step import DeviceStep, Results
 from .transfer import upload
-
-type Results = tuple[Tensor, Tensor]  # what DeviceStep returns
 
 
 class GraphRunner:
     """A bucket is captured when a step first needs it. On a CPU the same padded steps run, without a graph."""
 
     def __init__(
-        self, model: GDPModel, context: DynamicInferenceContext, drafter: Drafter | None, max_rows: int, graphs: bool
+        self, model: GDPModel, context: DynamicInferenceContext, speculation: Speculation, max_rows: int, graphs: bool
     ) -> None:
         self._context, self._max_rows, self._padded = context, max_rows, graphs
-        self._step = DeviceStep(model, context, drafter)
-        self._graphs: dict[tuple[Shape, Extras], tuple[torch.cuda.CUDAGraph, Results]] = {}
+        self._step = DeviceStep(model, context, speculation)
+        self._graphs: dict[tuple[Shape, Extras, int], tuple[torch.cuda.CUDAGraph, Results]] = {}
         # One stream for every capture, since the allocator reuses memory only within a stream.
         self._capture_stream = torch.cuda.Stream(context.device) if graphs and context.device.type == "cuda" else None
         self._planned: tuple[list[tuple[int, int]], Shape] | None = None
@@ -33,16 +30,19 @@ class GraphRunner:
         """They hold the addresses of the weights. Updates in place need nothing."""
         self._graphs = {}
 
-    def launch(self, entries: list[tuple[int, int]], has_prefill: bool, extras: Extras = Extras.NONE) -> Results:
+    def launch(
+        self, entries: list[tuple[int, int]], has_prefill: bool, extras: Extras = Extras.NONE, width: int | None = None
+    ) -> Results:
         """Queue a step over (slot, rows) entries. The next launch overwrites its results."""
         context = self._context
+        width = width or context.max_step
         shape = Shape(len(entries), sum(rows for _, rows in entries), has_prefill)
         if self._padded:
-            shape = bucket(shape, context.max_step, context.max_requests, self._max_rows)
+            shape = bucket(shape, width, context.max_requests, self._max_rows)
         if self._capture_stream is None:
             self._set_plan(entries, shape)
-            return self._step(shape, extras)
-        graph, results = self._graphs.get((shape, extras)) or self._capture(shape, extras)
+            return self._step(shape, extras, width)
+        graph, results = self._graphs.get((shape, extras, width)) or self._capture(shape, extras, width)
         self._set_plan(entries, shape)
         graph.replay()
         return results
@@ -54,13 +54,13 @@ class GraphRunner:
             upload(self._step.plan[: shape.entries], plan_table(entries, shape))
             self._planned = (entries, shape)
 
-    def warm_up(self, shape: Shape, extras: Extras = Extras.NONE) -> None:
+    def warm_up(self, shape: Shape, extras: Extras = Extras.NONE, width: int | None = None) -> None:
         """Compile and load a shape's kernels. A step of nothing but padding touches no slot."""
         self._set_plan([], shape)
-        self._step(shape, extras)
+        self._step(shape, extras, width or self._context.max_step)
 
-    def _capture(self, shape: Shape, extras: Extras) -> tuple[torch.cuda.CUDAGraph, Results]:
-        self.warm_up(shape, extras)
+    def _capture(self, shape: Shape, extras: Extras, width: int) -> tuple[torch.cuda.CUDAGraph, Results]:
+        self.warm_up(shape, extras, width)
         # Graphs can share their memory in any order, because a step's results are copied out before the next starts.
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
@@ -71,9 +71,9 @@ class GraphRunner:
                 torch.cuda.stream(self._capture_stream),
                 torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"),
             ):
-                results = self._step(shape, extras)
+                results = self._step(shape, extras, width)
         finally:
             if collecting:
                 gc.enable()
-        self._graphs[shape, extras] = graph, results
+        self._graphs[shape, extras, width] = graph, results
         return graph, results

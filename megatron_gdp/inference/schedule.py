@@ -27,6 +27,8 @@ class Schedule:
     # The step: `entries` holds (slot, rows) for each of `samples`.
     samples: list[Sample] = field(default_factory=list)
     entries: list[tuple[int, int]] = field(default_factory=list)
+    width: int = 1  # rows of a decoding sample
+    decoding: int = 0  # the samples that decode, which come first
     has_prefill: bool = False
     extras: Extras = Extras.NONE
     uses_cache: bool = False  # it reads or writes the prefix cache

@@ -3,7 +3,7 @@
 from collections import deque
 
 from .context import Pools
-from .memory import Memory, Start
+from .memory import Memory, Reach, Start
 from .samples import Sample
 from .schedule import PromptRows, Schedule
 from .settings import Extras
@@ -11,15 +11,17 @@ from .stats import Stats
 
 
 class Scheduler:
-    """Every decoding sample gets `width` rows, and prompts take the rest of the budget.
+    """Every decoding sample gets up to `width` rows, and prompts take the rest of the budget.
 
     Slots, pages and rows all go to the oldest first, and the youngest is preempted, so the oldest always gets on.
     """
 
-    def __init__(self, pools: Pools, budget: int, width: int, caching: bool, stats: Stats) -> None:
+    def __init__(
+        self, pools: Pools, budget: int, width: int, caching: bool, stats: Stats, reach: Reach | None = None
+    ) -> None:
         assert pools.slots * width <= budget
         self._budget, self._width, self._stats = budget, width, stats
-        self._memory = Memory(pools, caching, stats)
+        self._memory = Memory(pools, caching, stats, reach or Reach())
         self._free = list(reversed(range(pools.slots)))
         self.seated: list[Sample] = []  # those that have a slot, the oldest first
         self.waiting: deque[Sample] = deque()
@@ -31,15 +33,16 @@ class Scheduler:
             self._free.append(sample.slot)
             self.seated.remove(sample)
 
-    def schedule(self) -> Schedule:
+    def schedule(self, width: int | None = None) -> Schedule:
         """Call `retire` first."""
         while self._free and self.waiting:
             sample = self.waiting.popleft()
             if not sample.closed:
                 sample.slot = self._free.pop()
                 self.seated.append(sample)
-        step = Schedule()
+        step = Schedule(width=width or self._width)
         self._decode(step)
+        step.decoding = len(step.samples)
         if len(step.samples) < len(self.seated):
             self._start(step)
             self._prefill(step)
@@ -72,14 +75,14 @@ class Scheduler:
         stats.cached_snapshots = memory.cache.snapshots
 
     def _decode(self, step: Schedule) -> None:
-        width = self._width
+        width, ahead = self._width, self._memory.reach.tokens
         for sample in self.seated:
             if sample.decoding:
-                longest = sample.length + (sample.awaited + 1) * width  # if every draft is accepted
+                longest = sample.length + (sample.awaited + 1) * width + ahead  # if every draft is accepted
                 if longest <= sample.room or self._make_room(sample, longest, step):
                     sample.awaited += 1
                     step.samples.append(sample)
-                    step.entries.append((sample.slot, width))
+                    step.entries.append((sample.slot, step.width))
 
     def _make_room(self, sample: Sample, length: int, step: Schedule) -> bool:
         while sample.started and not self._memory.grow(sample, length, step):
@@ -93,7 +96,7 @@ class Scheduler:
 
     def _start(self, step: Schedule) -> None:
         """Start samples until there is enough prefill to fill the step."""
-        spare, headroom = self._budget - len(step.entries) * self._width, 0
+        spare, headroom = self._budget - len(step.entries) * step.width, 0
         unstarted = []
         for sample in self.seated:
             if sample.started:
@@ -112,7 +115,7 @@ class Scheduler:
     def _prefill(self, step: Schedule) -> None:
         prefilling = [sample for sample in self.seated if sample.started and not sample.decoding]
         stuck = not step.entries and all(_cut(sample) == sample.position for sample in prefilling)
-        row = len(step.entries) * self._width
+        row = len(step.entries) * step.width
         for sample in prefilling:
             request, position = sample.request, sample.position
             if _cut(sample) == position and (stuck or not any(other.fresh for other in reversed(request.samples))):

@@ -12,7 +12,8 @@ class Extras(IntFlag):
     NONE = 0
     PENALTIES = 1
     TOP_LOGPROBS = 2
-    ALL = PENALTIES | TOP_LOGPROBS
+    NOISE = 4  # for a learned drafter, which otherwise takes a plain argmax
+    ALL = PENALTIES | TOP_LOGPROBS | NOISE
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Extras":

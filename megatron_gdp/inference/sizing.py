@@ -1,6 +1,7 @@
 """How many slots, pages and snapshots to allocate."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 
@@ -26,6 +27,8 @@ def free_memory(device: torch.device) -> int:
 def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -> tuple[int, int]:
     """Generous estimates of what a step allocates, in its warm-up and again in a graph: for its rows, and a slot."""
     widest = max(len(module.weight) for module in model.modules() if isinstance(module, Linear))
+    if (config := model.model_config).enable_mhc_connections:
+        widest += config.mhc_num_residual_streams * config.hidden_size // 2
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
     partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)
     logits = len(model.output_weight) * 12
@@ -43,11 +46,15 @@ def size_pools(
     memory_fraction: float,
     kv_cache_tokens: int | None,
     state_snapshots: int | None,
+    draft_layers: Sequence[Attention] = (),
 ) -> Pools:
     """Share out `memory_fraction` of the free memory, or what one request of `max_context` needs if that is more."""
     device, max_pages = model.output_weight.device, pages_for(max_context)
-    state, page = (sum(cache.nbytes for cache in kind.values()) for kind in cache_templates(model, max_step))
-    slot = state + 4 * (max_context + max_pages + 2 * len(Field) + len(Setting))
+    templates = cache_templates(model, max_step, draft_layers)
+    state, page = (sum(cache.nbytes for cache in kind.values()) for kind in templates)
+    slot = state + 4 * (
+        max_context + max_pages + 2 * len(Field) + len(Setting) + 3 * (max_step - 1) * bool(draft_layers)
+    )
     slots, free = max_requests, free_memory(device)
     usable = free
     if device.type == "cuda":

@@ -20,6 +20,7 @@ class Stats:
     weight_updates: int = 0  # those that were noticed, and emptied the prefix cache
 
     # The present.
+    draft_budget: int = 0  # drafts for each decoding sample
     running: int = 0
     waiting: int = 0
     slots_in_use: int = 0

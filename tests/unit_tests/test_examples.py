@@ -2,6 +2,10 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
+from megatron_gdp.models import ByteTokenizer, build_model, preset, save_checkpoint
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,11 +26,21 @@ def test_demo(tmp_path, monkeypatch, capsys):
     assert re.search(r"differing logprobs: +0 of 32", capsys.readouterr().out)
 
 
-def test_the_snippets_of_the_inference_page_run():
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "inference.md").read_text("utf-8"), re.DOTALL)
-    assert len(snippets) == 2
+@pytest.mark.parametrize(("page", "count"), [("inference.md", 1), ("drafters.md", 2)])
+def test_the_snippets_of_the_inference_pages_run(page, count):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    assert len(snippets) == count
     for snippet in snippets:
         exec(snippet, {})
+
+
+def test_measure_drafters(tmp_path, capsys):
+    model = build_model(preset("tiny").with_drafter("eagle"))
+    save_checkpoint(model, ByteTokenizer(), tmp_path / "model")
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"text": "abab"}\n{"text": "def f"}\n')
+    assert example("measure_drafters.py")(tmp_path / "model", prompts, (2,), (3,), tokens=5, runs=1) == 0
+    rows = re.findall(r"^(\S.*?) +up to 3 .* 0 +0$", capsys.readouterr().out, re.MULTILINE)
+    assert rows == ["n-gram", "EAGLE chain", "EAGLE tree"]
 
 
 def test_long_prompt(capsys):

@@ -174,7 +174,8 @@ def test_score_names_what_is_wrong(make_llm):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("drafter", "mtp"),
+        ("drafter", "medusa"),
+        ("adaptive_drafts", 1),
         ("drafter", NgramDrafter),
         ("draft_topk", 2),
         ("num_speculative_tokens", 8),

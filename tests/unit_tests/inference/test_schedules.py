@@ -14,6 +14,7 @@ from megatron_gdp.inference import Drafter, Drafts, NgramDrafter, step
 from megatron_gdp.inference.buckets import Shape
 from megatron_gdp.inference.context import Admission
 from megatron_gdp.inference.runner import GraphRunner
+from megatron_gdp.inference.speculation import Speculation
 from megatron_gdp.layers import Attention
 from megatron_gdp.models import build_model
 
@@ -148,7 +149,7 @@ def test_padding_touches_no_state_and_gives_zeros(make_llm, own_model, scripted,
     attention.linear_proj.register_forward_pre_hook(partial(keep, 1))
     width, drafter = count + 1, scripted() if count else None
     context = make_llm(own_model, drafter=drafter).context
-    runner = GraphRunner(own_model, context, drafter, 64, graphs=True)
+    runner = GraphRunner(own_model, context, Speculation(drafter), 64, graphs=True)
     for slot, index in [(0, 0), (7, 1), *zip(range(1, 6), range(5), strict=True)]:
         length = len(prompts[index])
         context.admit([Admission(slot, np.array(prompts[index]), params, length, length + 4, 0, 0, 0)])
@@ -175,7 +176,7 @@ def test_warm_up_leaves_live_state_alone(make_llm, model):
     live = llm.stream(*requests([9, 2], [30, 30]))
     next(live)
     before = [tensor.clone().view(torch.uint8) for tensor in llm.context.tensors()]
-    runner = GraphRunner(model, llm.context, NgramDrafter(), 64, graphs=True)
+    runner = GraphRunner(model, llm.context, Speculation(NgramDrafter()), 64, graphs=True)
     for shape in (Shape(8, 32, False), Shape(5, 64, True)):
         runner.warm_up(shape)
     assert all(map(torch.equal, before, (tensor.view(torch.uint8) for tensor in llm.context.tensors())))
@@ -225,6 +226,26 @@ def test_only_the_leading_chain_of_valid_drafts_is_verified(make_llm, solo, scri
     llm = make_llm(drafter=Forked())
     same(llm.generate([tokens], params), [wanted])
     assert llm.stats.drafted_tokens == llm.stats.accepted_tokens == 2 + 1
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_with_draft_topk_the_whole_tree_is_verified(make_llm, solo, scripted, same, device, temperature):
+    params = SamplingParams(max_tokens=14, temperature=temperature, seed=0, top_logprobs=2, repetition_penalty=1.3)
+    script, wanted = scripted(), solo(prompt(56), params)
+    for generated in range(1, 13, 4):
+        script.script(wanted, generated, 3)
+    # The right drafts are nodes 1, 3 and 6, and the others are wrong.
+    depths, wrong = torch.tensor([[0, 0, 1, 1, 1, 2, 2], [1, 0, 1, 0, 2, 1, 0]], device=device)
+    parents = torch.tensor([-1, -1, 0, 1, 1, 3, 3], device=device)
+
+    class Forked(Drafter):
+        def propose(self, history, slots, count):
+            tokens = script.propose(history, slots, count).tokens[:, depths]
+            return Drafts((tokens + wrong) % 256, parents.expand(len(slots), -1))
+
+    llm = make_llm(drafter=Forked(), num_speculative_tokens=7, draft_topk=2)
+    same(llm.generate([prompt(56)], params), [wanted])
+    assert llm.stats.accepted_tokens >= 6
 
 
 def test_a_steady_step_uploads_nothing_and_runs_ahead(make_llm, monkeypatch):
