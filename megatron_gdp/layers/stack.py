@@ -19,6 +19,7 @@ from ..ops.hyper import expand_streams, mean_of_streams
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
 from .hyper import HyperHead, HyperLayer
+from .weights import RMSNorm
 
 LAYER_KINDS = {"M": "GDP", "*": "attention", "-": "MLP"}
 
@@ -40,6 +41,10 @@ class Features(NamedTuple):
 
 
 class GDPStack(HybridStack, HyperHead):
+    config: TransformerConfig
+    layers: Any  # Megatron's ModuleList
+    final_norm: RMSNorm
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -57,7 +62,7 @@ class GDPStack(HybridStack, HyperHead):
         )
         if config.enable_mhc_connections:
             # Megatron has wrapped each layer in a hyper-connection of its own.
-            self.layers: nn.ModuleList = nn.ModuleList(HyperLayer(own.config, own.inner_layer) for own in self.layers)
+            self.layers = nn.ModuleList(HyperLayer(own.config, own.inner_layer) for own in self.layers)
             self.add_hc_head(config)
 
     def forward(

@@ -14,12 +14,17 @@ BYTES = 256
 # Name, preset, changes to its ModelConfig, and whether it needs a GPU. Each goes along every path.
 MODELS: list[tuple[str, str, dict[str, Any], bool]] = [
     ("tiny", "tiny", {}, False),
+    ("mhc", "tiny-mhc", {}, False),
     ("800m layers", "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}, True),
 ]
 # By name, the options for LLM, and the head that the model needs for them.
 DRAFTERS: dict[str, tuple[dict[str, Any], str | None]] = {
     "ngram": ({"drafter": "ngram"}, None),
     "scripted": ({"drafter": "scripted"}, None),
+    "mtp": ({"drafter": "mtp"}, "mtp"),
+    "eagle": ({"drafter": "eagle"}, "eagle"),
+    "eagle_tree": ({"drafter": "eagle", "draft_topk": 2}, "eagle"),
+    "dspark": ({"drafter": "dspark"}, "dspark"),
 }
 
 

@@ -47,7 +47,7 @@ def gates_backward_reference(
     *values, inverse_rms = logits.split([*(gradient.shape[1] for gradient in gradients), 1], 1)
     dscales = [eager.row_sum(gradient * value)[:, None] for gradient, value in zip(gradients, values, strict=True)]
     dlogits = torch.cat([gradient * scale for gradient, scale in zip(gradients, mixing.scales, strict=True)], 1)
-    along = in_turn(dscale * scale for dscale, scale in zip(dscales, mixing.scales, strict=True))
+    along = in_turn(dscale * scale for dscale, scale in zip(dscales, mixing.scales, strict=True)) + 0.0
     factors = torch.cat([pre + GATE_EPS, along * inverse_rms * inverse_rms * (1.0 / length)], 1)
     dproducts = F.pad(dlogits * inverse_rms, (0, padded_logits(size) - size)).to(dtype)
     return dproducts, factors, torch.cat(gradients + dscales, 1)
@@ -65,8 +65,7 @@ def streams_backward_reference(
     """The streams' whole gradient: through the logits, through the collapse and, from `dnext`, through C."""
     count = streams.shape[1]
     weights = F.pad(weight, (0, 0, 0, dproducts.shape[1] - len(weight))).to(streams.dtype)
-    gradient = eager.dot(dproducts, weights).view(streams.shape) - factors[:, count:, None] * streams
-    gradient += factors[:, :count, None] * dcollapsed[:, None]
+    gradient = factors[:, :count, None] * dcollapsed[:, None] - factors[:, count:, None] * streams
     if dnext is not None and mix is not None:
         gradient += weighted_sum(dnext[:, None], mix[:, count:].unflatten(1, (count, count)))
-    return gradient.to(streams.dtype)
+    return eager.dot(dproducts, weights, gradient.flatten(1)).view(streams.shape).to(streams.dtype)

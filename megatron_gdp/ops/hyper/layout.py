@@ -15,7 +15,7 @@ STREAM_COUNTS = (2, 4)
 GATE_EPS = 1e-6
 
 # These fix the bits. Element i of a sum "in lanes" is added, in turn, to lane i % lanes; a tree then sums the lanes.
-SPLIT = 512  # elements of x in one partial product
+SPLIT = 512  # elements of x in one part of W x; the parts are added in turn
 SQUARE_LANES = 64
 HEAD_LANES = 1024
 DOT_LANES = 128

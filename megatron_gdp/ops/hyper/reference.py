@@ -75,7 +75,7 @@ def _project(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     products = eager.dot(pieces, rounded) + eager.dot(pieces, remainder) * (1.0 / REMAINDER_SCALE)
     values = pieces.float()
     squares = lane_sum(values * values, SQUARE_LANES)
-    return eager.row_sum(products.permute(1, 2, 0)), eager.row_sum(squares.t())[:, None]
+    return in_turn(products) + 0.0, in_turn(squares)[:, None]
 
 
 def pre_reference(
