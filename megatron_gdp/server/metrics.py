@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .link import Link
 
 PREFIX = "megatron_gdp"
-GAUGES = {"running", "waiting", "slots_in_use", "pages_in_use", "cached_pages", "cached_snapshots"}
+GAUGES = {"running", "waiting", "slots_in_use", "pages_in_use", "cached_pages", "cached_snapshots", "draft_budget"}
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
