@@ -45,6 +45,7 @@ def ancestors(
 @triton.jit
 def activate_vectors(
     span: tl.tuple,
+    confirmed: tl.tensor | None,
     tree: tl.tuple | None,
     tile: tl.tensor,
     projected: tl.tensor,
@@ -90,8 +91,8 @@ def activate_vectors(
             active, live = device.silu(mixed), inside & (token < count)
             if FIRST != F.v:
                 active *= shared.inverse_length(active)
-            if tree is not None:
-                active = finite_drafts(active.to(rows[ahead].dtype).to(tl.float32), token < tree[2])
+            if confirmed is not None:
+                active = finite_drafts(active.to(rows[ahead].dtype).to(tl.float32), token < confirmed)
             if out is not None:
                 tl.store(out + (start + token) * (END - FIRST) + channels, active, mask=live)
             if ring is not None:
@@ -111,7 +112,7 @@ def activate_vectors(
 def store_gate(
     gate: tl.tensor,
     span: tl.tuple,
-    tree: tl.tuple | None,
+    confirmed: tl.tensor | None,
     token: tl.tensor,
     out: tl.tensor,
     ring: tl.tensor,
@@ -121,8 +122,8 @@ def store_gate(
     start, count, _, _, slot, position, kept_from = span
     column = tl.arange(0, gate.shape[1])[None, :]
     inside = (token < count) & (column < WIDTH)
-    if tree is not None:
-        gate = finite_drafts(gate, token < tree[2])
+    if confirmed is not None:
+        gate = finite_drafts(gate, token < confirmed)
     if out is not None:
         tl.store(out + (start + token) * WIDTH + column, gate, mask=inside)
     if ring is not None:
@@ -157,6 +158,7 @@ def activate_kernel(
     V_TILES: tl.constexpr,
     K_TILES: tl.constexpr,
     Q_TILES: tl.constexpr,
+    DRAFTS: tl.constexpr,
     TILE: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
@@ -172,21 +174,22 @@ def activate_kernel(
         before, open_chunk = (start - first).to(tl.int32), (position + total) // S.chunk_tokens * S.chunk_tokens
         span = (start, count, before, total - before, slot, position + before, open_chunk)
     tree = None if paths is None else (paths, index, confirmed)
+    sure = confirmed if DRAFTS else None
     if count == 0 or slot < 0:
         return
     if tile < V_TILES:
         activate_vectors(
-            span, tree, tile, projected, weight, history, v, v_ring,
+            span, sure, tree, tile, projected, weight, history, v, v_ring,
             F, F.v, F.k, S.value_dim, F.value_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < V_TILES + K_TILES:
         activate_vectors(
-            span, tree, tile - V_TILES, projected, weight, history, k, k_ring,
+            span, sure, tree, tile - V_TILES, projected, weight, history, k, k_ring,
             F, F.k, F.q, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     elif tile < TILES - 1:
         activate_vectors(
-            span, tree, tile - V_TILES - K_TILES, projected, weight, history, q, None,
+            span, sure, tree, tile - V_TILES - K_TILES, projected, weight, history, q, None,
             F, F.q, F.b, S.key_dim, S.key_tile, RING, HISTORY, TILE, AHEAD,
         )  # fmt: skip
     else:
@@ -201,8 +204,8 @@ def activate_kernel(
                 a = tl.load(row + F.a + head, mask=(token < count) & (head < S.heads), other=0.0).to(tl.float32)
                 decay = rate * device.softplus(a + bias)
                 decay = tl.where(decay < -F.decay_floor, -F.decay_floor, decay)
-            store_gate(device.sigmoid(b) * F.max_beta, span, tree, token, beta, beta_ring, F.a - F.b, RING)
-            store_gate(decay, span, tree, token, g, g_ring, S.heads, RING)
+            store_gate(device.sigmoid(b) * F.max_beta, span, sure, token, beta, beta_ring, F.a - F.b, RING)
+            store_gate(decay, span, sure, token, g, g_ring, S.heads, RING)
 
 
 def forward(
@@ -225,4 +228,5 @@ def forward(
     sizes = (0 if memory is None else memory.ring, 0 if history is None else history.shape[1])
     grid = (len(segments if blocks is None else blocks) * (sum(tiles) + 1),)
     tensors = (segments, blocks, paths, projected, *weights, *outputs, *rings, history)
-    launch(activate_kernel, grid, *tensors, max_step, shape, at, *sizes, *tiles, early=blocks is None, **options)
+    constants = (shape, at, *sizes, *tiles, blocks is None and max_step > 1)
+    launch(activate_kernel, grid, *tensors, max_step, *constants, early=blocks is None, **options)

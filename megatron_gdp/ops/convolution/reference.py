@@ -99,14 +99,14 @@ def forward(
     """Activate the prefill parts into `out`, or without `blocks` the step parts, of which only q goes there.
 
     The rings of `memory` get each step part, and the open chunk that a prefill part ends in. `history`, [slots, ring,
-    channels], gets the last inputs of the convolution. In a pass with `paths`, a draft's inputs are made finite.
+    channels], gets the last inputs of the convolution. A draft's inputs are made finite.
     """
     parts = split(segments, max_step, shape.chunk_tokens)[blocks is not None]
     place = places([part for part in parts if part.slot >= 0], projected.device)
     row, _, after, slot, position = place
     backs = None if paths is None else distances(parts, paths)
     stream = activate(projected, weights, place, history, backs, shape, at)
-    if paths is not None:
+    if blocks is None and max_step > 1:
         drafted = [done >= part.confirmed for part in parts if part.slot >= 0 for done in range(part.tokens)]
         stream = Stream(*(finite_drafts(x, row.new_tensor(drafted, dtype=torch.bool)) for x in stream))
     for new, target in zip(stream, out if blocks is not None else out[:1], strict=False):

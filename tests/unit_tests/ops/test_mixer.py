@@ -102,7 +102,7 @@ def run_pass(pieces, weights, shape, options, cache):
 
 @pytest.mark.parametrize("m", [1, 2, 3, 4])
 def test_every_offset_and_step_length_gives_the_training_bits(device, m):
-    """One slot per offset in a chunk and step length: prefill, then three steps whose last drafts are wrong."""
+    """One slot per offset in a chunk and step length: prefill, then three steps whose last drafts are not finite."""
     shape, options = MixerShape(2, 1, 32, 32, m), MixerOptions(negative_eigenvalues=m % 2 == 0)
     x, weights = projection(shape, 2 * shape.chunk_tokens + 25, device), parameters(shape, device)
     want = whole(x, weights, shape, options)
@@ -114,7 +114,7 @@ def test_every_offset_and_step_length_gives_the_training_bits(device, m):
     for _ in range(3):
         accepted = [rng.choice([length, rng.randint(1, length)]) for _, length in plans]
         pieces = [
-            (torch.cat([x[at : at + good], -x[: length - good]]), slot, at, settled[slot], 1)
+            (torch.cat([x[at : at + good], x[: length - good] * math.inf]), slot, at, settled[slot], 1)
             for slot, ((_, length), at, good) in enumerate(zip(plans, positions, accepted, strict=True))
         ]
         for slot, out in enumerate(run_pass(pieces, weights, shape, options, cache)):
