@@ -163,10 +163,10 @@ class Engine:
         for (request, position, _), table in zip(step.prompt_rows, prompt_logprobs, strict=True):
             assert request.logprobs is not None
             request.logprobs.receive(position, table.wait())
-        table = results.wait()
-        picked = decode_step(table, len(step.samples), width)
+        values = results.wait()
+        picked = decode_step(values, len(step.samples), width)
         if self._pace:
-            self._pace.observe(step.width, table.numpy()[: step.decoding, Result.EMITTED].copy())
+            self._pace.observe(step.width, values.numpy()[: step.decoding, Result.EMITTED].copy())
         for sample, picks in zip(step.samples, picked, strict=True):
             if picks.token_ids and not sample.closed:
                 stats.request_steps += 1

@@ -97,7 +97,7 @@ class LLM:
             memory_fraction=memory_fraction,
             kv_cache_tokens=kv_cache_tokens,
             state_snapshots=state_snapshots,
-            draft_layers=speculation.layers,
+            speculation=speculation,
         )
         self.context = DynamicInferenceContext(
             self.model,

@@ -7,6 +7,7 @@ import torch
 from ..models import GDPModel
 from .buckets import Shape, bucket, plan_table
 from .context import DynamicInferenceContext
+from .pace import widths
 from .settings import Extras
 from .speculation import Speculation
 from .step import DeviceStep, Results
@@ -21,6 +22,7 @@ class GraphRunner:
     ) -> None:
         self._context, self._max_rows, self._padded = context, max_rows, graphs
         self._step = DeviceStep(model, context, speculation)
+        self._widths = widths(context.max_step) if speculation.adaptive else []
         self._graphs: dict[tuple[Shape, Extras, int], tuple[torch.cuda.CUDAGraph, Results]] = {}
         # One stream for every capture, since the allocator reuses memory only within a stream.
         self._capture_stream = torch.cuda.Stream(context.device) if graphs and context.device.type == "cuda" else None
@@ -42,7 +44,7 @@ class GraphRunner:
         if self._capture_stream is None:
             self._set_plan(entries, shape)
             return self._step(shape, extras, width)
-        graph, results = self._graphs.get((shape, extras, width)) or self._capture(shape, extras, width)
+        graph, results = self._graphs.get((shape, extras, width)) or self._capture_widths(shape, extras, width)
         self._set_plan(entries, shape)
         graph.replay()
         return results
@@ -59,7 +61,13 @@ class GraphRunner:
         self._set_plan([], shape)
         self._step(shape, extras, width or self._context.max_step)
 
-    def _capture(self, shape: Shape, extras: Extras, width: int) -> tuple[torch.cuda.CUDAGraph, Results]:
+    def _capture_widths(self, shape: Shape, extras: Extras, width: int) -> tuple[torch.cuda.CUDAGraph, Results]:
+        """All at once, so that a change of the draft budget compiles nothing."""
+        for other in self._widths or [width]:
+            self._capture(shape if shape.has_prefill else shape._replace(rows=shape.entries * other), extras, other)
+        return self._graphs[shape, extras, width]
+
+    def _capture(self, shape: Shape, extras: Extras, width: int) -> None:
         self.warm_up(shape, extras, width)
         # Graphs can share their memory in any order, because a step's results are copied out before the next starts.
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
@@ -76,4 +84,3 @@ class GraphRunner:
             if collecting:
                 gc.enable()
         self._graphs[shape, extras, width] = graph, results
-        return graph, results

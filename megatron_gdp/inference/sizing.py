@@ -1,7 +1,6 @@
 """How many slots, pages and snapshots to allocate."""
 
 import warnings
-from collections.abc import Sequence
 
 import torch
 
@@ -11,6 +10,7 @@ from ..ops.attention import PAGE_TOKENS
 from ..ops.sequences import Field, Setting
 from .context import Pools, cache_templates
 from .pages import pages_for
+from .speculation import Speculation
 
 CPU_MEMORY = 4 * 2**30  # what counts as free without a GPU
 CACHED_PROMPTS = 64  # the prefix cache has no use for more room than this many of the longest prompts take
@@ -46,19 +46,21 @@ def size_pools(
     memory_fraction: float,
     kv_cache_tokens: int | None,
     state_snapshots: int | None,
-    draft_layers: Sequence[Attention] = (),
+    speculation: Speculation,
 ) -> Pools:
     """Share out `memory_fraction` of the free memory, or what one request of `max_context` needs if that is more."""
     device, max_pages = model.output_weight.device, pages_for(max_context)
-    templates = cache_templates(model, max_step, draft_layers)
+    templates = cache_templates(model, max_step, speculation.layers)
     state, page = (sum(cache.nbytes for cache in kind.values()) for kind in templates)
     slot = state + 4 * (
-        max_context + max_pages + 2 * len(Field) + len(Setting) + 3 * (max_step - 1) * bool(draft_layers)
+        max_context + max_pages + 2 * len(Field) + len(Setting) + 3 * (max_step - 1) * bool(speculation.learned)
     )
     slots, free = max_requests, free_memory(device)
     usable = free
     if device.type == "cuda":
         activations, scratch = _step_bytes(model, max_pages, max_step, max_rows)
+        if speculation.trees:  # each node carries a copy of one layer's state
+            scratch += 2 * (max_step - 1) * max((cache.nbytes for cache in templates[0].values()), default=0)
         slots = min(slots, free // 4 // scratch)
         usable -= min(activations + slots * scratch, free // 2)
 

@@ -6,9 +6,18 @@ from typing import Any
 
 import torch
 
-from ...ops.drafting import Ahead, Store, follow_kernel, reference, share_kernel, store_kernels, tree_kernel
+from ...ops.drafting import (
+    Ahead,
+    Store,
+    follow_kernel,
+    join_kernel,
+    reference,
+    share_kernel,
+    store_kernels,
+    tree_kernel,
+)
 from ...ops.sequences import Field, Setting
-from ..entry import Case, Entry
+from ..entry import Batching, Case, Entry
 
 SLOTS = 9
 
@@ -40,6 +49,11 @@ def _follow(width: int, tree: bool, ahead: Ahead, device: torch.device) -> tuple
     return *tensors, heads.to(device) if tree else None, start, ahead
 
 
+def _join(size: int, dtype: torch.dtype, zero_centered: bool, device: torch.device) -> tuple[Any, ...]:
+    table, states, weights = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (20, 14, 2))
+    return torch.randint(20, (7,), device=device), table, states[::2], tuple(weights), 1e-5, zero_centered
+
+
 def _store(device: torch.device) -> Store:
     tokens, parents = torch.randint(-1, 7, (2, SLOTS, 7), dtype=torch.int32, device=device)
     return Store(tokens.clone(), parents.clone(), torch.rand(SLOTS, 7, device=device))
@@ -65,7 +79,11 @@ def _grow(nodes: int, fan: int, depth: int, device: torch.device) -> tuple[Any, 
     values, rows, tree = torch.tensor([0, -0.25, -0.25, -0.5, -1.1, -3, -math.inf, math.nan]), 12 * fan, None
     for _ in range(depth + 1):
         children, logprobs = torch.randint(256, (rows, fan), dtype=torch.int32), values[torch.randint(8, (rows, fan))]
-        arguments = *(x.to(device) for x in (children, logprobs, torch.randint(256, (rows,)))), tree, nodes
+        arguments: tuple[Any, ...] = (
+            *(x.to(device) for x in (children, logprobs, torch.randint(256, (rows,)))),
+            tree,
+            nodes,
+        )
         tree = reference.grow_tree(*arguments).tree
     return arguments
 
@@ -88,6 +106,18 @@ ENTRIES = [
             Case("tree", partial(_follow, 8, True, Ahead(4, 3, rows=8, offset=-2, stride=0, fan=3))),
             Case("block", partial(_follow, 4, False, Ahead(3, 1, rows=7))),
         ],
+    ),
+    Entry(
+        "drafting.join",
+        [join_kernel.join_kernel],
+        join_kernel.join_normed,
+        reference.join_normed,
+        [
+            Case("plain", partial(_join, 512, torch.bfloat16, False)),
+            Case("ragged, zero-centred", partial(_join, 200, torch.float16, True)),
+            Case("wide", partial(_join, 4096, torch.bfloat16, False)),
+        ],
+        batch=Batching(["arguments[0]", "arguments[2]", "result"]),
     ),
     Entry(
         "drafting.keep",

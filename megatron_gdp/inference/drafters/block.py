@@ -22,7 +22,9 @@ class BlockDrafter(LearnedDrafter[DSpark]):
         following, size = step.following, self.head.block_size
         # The whole block runs however few drafts are wanted, since its rows see each other.
         context = step.context.pass_context(following.ahead[0], False, size)
-        hidden = self.head.block(self.model.embed(following.anchors), context).unflatten(0, (-1, size))[:, : step.count]
+        hidden = self.head.block(self.model.embed(following.anchors), context).unflatten(0, (-1, size))[
+            :, : step.drafts
+        ]
         tokens = [following.anchors]
         for depth, logits in enumerate(self._logits(hidden).unbind(1)):
             tokens.append(self._pick(self.head.markov(logits, tokens[-1]), step, depth))

@@ -22,7 +22,7 @@ class Round(NamedTuple):
     features: Features  # a row for each of `following.tokens`
     following: Following
     committed: PassContext  # for a pass over those rows
-    count: int  # drafts to make for each entry
+    drafts: int  # to make for each entry
     noisy: bool  # some request has a temperature
     rated: bool  # the next step may share its rows by confidence
 
@@ -55,7 +55,7 @@ class LearnedDrafter[Head: DraftHead]:
         """Catch up, and draft."""
 
     def follow(self, step: Round) -> None:
-        if step.count:
+        if step.drafts:
             proposal = self.draft(step)
         else:
             proposal = Proposal([])

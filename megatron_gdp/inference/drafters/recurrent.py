@@ -53,20 +53,20 @@ class TreeDrafter(ChainDrafter):
         return Ahead(depths, depths - 1, rows=1 + count, offset=-2, stride=0, fan=min(self._topk, count))
 
     def draft(self, step: Round) -> Proposal:
-        if step.count == 1:  # the best node is the chain's first
+        if step.drafts == 1:  # the best node is the chain's first
             return super().draft(step)
         following, read = step.following, self._read(step)
         states = self._first_states(read, step)
-        roots = read.index_select(0, following.last_rows)[:: self.ahead(step.count).fan]
-        frontier = grow_tree(*self._children(states, step, 0), following.anchors, None, step.count)
+        roots = read.index_select(0, following.last_rows)[:: self.ahead(step.drafts).fan]
+        frontier = grow_tree(*self._children(states, step, 0), following.anchors, None, step.drafts)
         # A pass runs the whole tree after its root again, since the nodes that are kept change places.
         for depth, segments in enumerate(following.ahead, 1):
             tree = frontier.tree
-            context = step.context.pass_context(segments, False, 1 + step.count, trace_paths(segments, tree.parents))
+            context = step.context.pass_context(segments, False, 1 + step.drafts, trace_paths(segments, tree.parents))
             inputs = torch.cat([states, roots]).index_select(0, frontier.sources)
             states = self.head(self.model.embed(frontier.tokens), inputs, context)
             children = self._children(states.index_select(0, frontier.rows), step, depth)
-            frontier = grow_tree(*children, following.anchors, tree, step.count)
+            frontier = grow_tree(*children, following.anchors, tree, step.drafts)
         return Proposal(list(frontier.tree.tokens.unbind(1)), frontier.tree.parents)
 
     def _read(self, step: Round) -> Tensor:
@@ -77,5 +77,5 @@ class TreeDrafter(ChainDrafter):
         logits, vocab_size = self._logits(self.head.readout(states)), step.context.vocab_size
         if step.noisy:
             logits = perturb(logits, step.following.draw(depth), vocab_size)
-        ranking = rank_logits(logits, step.following.anchors, self.ahead(step.count).fan, vocab_size=vocab_size)
+        ranking = rank_logits(logits, step.following.anchors, self.ahead(step.drafts).fan, vocab_size=vocab_size)
         return ranking.top_tokens, ranking.top_logprobs

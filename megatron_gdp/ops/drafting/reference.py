@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attention import PAGE_TOKENS
+from ..norm.reference import norm_forward_reference
 from ..sequences.tables import Field, Plan, Setting
 from .tables import Ahead, Following, Frontier, Store, Tree
 
@@ -62,6 +63,14 @@ def follow_step(
             out.sample_indices[own] = row[Field.SAMPLE_INDEX]
             out.positions[:, own] = length + torch.arange(ahead.depths, device=history.device)[:, None]
     return out
+
+
+def join_normed(
+    tokens: Tensor, table: Tensor, states: Tensor, weights: tuple[Tensor, Tensor], eps: float, zero_centered: bool
+) -> Tensor:
+    """[rows, 2 * size]: the RMSNorm of each token's row of `table`, beside that of its state. It has no gradient."""
+    halves = zip((table[tokens], states), weights, strict=True)
+    return torch.cat([norm_forward_reference(x, None, w, len(w), eps, False, zero_centered) for x, w in halves], 1)
 
 
 def keep_drafts(

@@ -110,7 +110,7 @@ def crowd(prompt):
     prompts = [[*page, 1, 2], prompt(3, 3), prompt(55, 1), prompt(56, 2), [*page, 1, 3, 3], [*page, 2]]
     params = [
         SAMPLED,
-        GREEDY,
+        dataclasses.replace(GREEDY, max_tokens=14, repetition_penalty=4),
         dataclasses.replace(GREEDY, max_tokens=13, frequency_penalty=0.5),
         dataclasses.replace(SAMPLED, max_tokens=12, top_logprobs=2),
         dataclasses.replace(SAMPLED, n=2),
@@ -139,8 +139,10 @@ def test_output_and_drafts_are_the_same_alone_and_under_load(size, name, topk, c
     # Only DSpark's page does not depend on the token after it.
     assert done[4].cached_tokens == 64 and (name == "dspark" or done[6].cached_tokens == 0)
     check_against_whole_sequences(drafts, model, name, topk, done, crowd[1])
-    for greedy in (True, False):
-        paths = list(accepted_paths(drafts, [one for one in done if (crowd[1][one.seed].temperature == 0) == greedy]))
+    greedy = [one for one in done if crowd[1][one.seed].temperature == 0]
+    # A GPU draws other weights, with which either half alone might be unlucky.
+    for part in [done] if model.output_weight.is_cuda else [greedy, [one for one in done if one not in greedy]]:
+        paths = list(accepted_paths(drafts, part))
         assert any(paths) and (topk == 1 or any(path != list(range(len(path))) for path in paths))
 
 
@@ -201,7 +203,8 @@ def test_rows_go_to_the_drafts_that_are_likeliest_to_be_accepted(device):
 def test_confidence_shortens_verification_under_load(prompt, same, monkeypatch):
     model, prompts = shared_model("tiny"), [prompt(4, seed) for seed in range(4)]
     llm, verified, launch = fixed(model, "dspark", adaptive_drafts=True), [], GraphRunner.launch
-    llm._engine._pace.width, wanted = 2, fixed(model).generate(prompts, SAMPLED)
+    params, llm._engine._pace.width = dataclasses.replace(SAMPLED, max_tokens=18), 2
+    wanted = fixed(model).generate(prompts, params)
 
     def watched(runner, entries, has_prefill, *arguments):
         before = llm.context.drafts.confidences[[slot for slot, _ in entries]].cumprod(1)
@@ -210,10 +213,11 @@ def test_confidence_shortens_verification_under_load(prompt, same, monkeypatch):
         return results
 
     monkeypatch.setattr(GraphRunner, "launch", watched)
-    same(llm.generate(prompts, SAMPLED), wanted)
-    for survival, drafted in verified[1:3]:
-        assert drafted.tolist() == (survival >= survival.flatten().topk(4).values[-1]).sum(1).tolist()
-    assert any(len(set(drafted.tolist())) > 1 for _, drafted in verified[1:3])
+    same(llm.generate(prompts, params), wanted)
+    for survival, drafted in verified[1:5]:
+        best = survival.flatten().argsort(descending=True, stable=True)[:4]
+        assert drafted.tolist() == (best // COUNT).bincount(minlength=4).tolist()
+    assert any(len(set(drafted.tolist())) > 1 for _, drafted in verified[1:5])
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED])
