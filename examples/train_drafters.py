@@ -105,7 +105,7 @@ def main(
 
     Args:
         out: Gets `drafters`, the checkpoint with all three heads, and `prompts.jsonl`, from files that were held out.
-        size: A model of 42 million parameters, or the tiny preset on a few files. Default: by the device.
+        size: A model of 43 million parameters, or the tiny preset on a few files. Default: by the device.
         model_steps: Steps of the model and its MTP head. 0 stops once the data is prepared.
         drafter_steps: Steps of EAGLE-3 and DSpark. 0 stops before them.
         vocab_size: Tokens of the byte-pair encoding.

@@ -26,7 +26,7 @@ def build_heads(
 def missing_head(drafter: str) -> str:
     together = " (or with the model itself, by --mtp-num-layers 1)" if drafter == "mtp" else ""
     return (
-        f"drafter is {drafter!r}, and the model has no weights for it; train them with "
-        f"`torchrun -m megatron_gdp.training --pretrained-checkpoint MODEL --drafters {drafter} --data FILE --steps N "
-        f"--out DIR`{together}, or use drafter='ngram', which needs none"
+        f"drafter is {drafter!r}, and the model has no weights for it; expected a checkpoint with that head. "
+        f"Train it with `torchrun -m megatron_gdp.training --pretrained-checkpoint MODEL --drafters {drafter} "
+        f"--data FILE --steps N --out DIR`{together}, or use drafter='ngram', which needs none"
     )

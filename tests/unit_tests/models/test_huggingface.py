@@ -301,7 +301,7 @@ def test_an_export_is_whole_or_absent_and_overwrites_nothing(saved, tmp_path, mo
     with pytest.raises(ValueError, match="already exists"):
         save_huggingface(build_model(LLAMA), None, saved["mistral"])
 
-    def full_disk(model, narrow, folder):
+    def full_disk(model, narrow, mtp, folder):
         (folder / "model.safetensors").touch()
         raise OSError("No space left on device")
 
