@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...layers.drafts import MTP, Eagle
+from ...layers.drafts.head import Lookup
 from ...models import GDPModel
 from ...ops.drafting import Ahead, grow_tree
 from ...ops.logprobs import rank_logits
@@ -23,21 +24,24 @@ class ChainDrafter(LearnedDrafter[MTP | Eagle]):
         return Ahead(depths=count, passes=count - 1)
 
     def catch_up(self, step: Round) -> None:
-        self.head.write(self.model.embed(step.following.tokens), self._read(step), step.committed)
+        self.head.write(self._lookup(step.following.tokens), self._read(step), step.committed)
 
     def draft(self, step: Round) -> Proposal:
         state = self._first_states(self._read(step), step)
         columns = [self._pick(self._logits(self.head.readout(state)), step, 0)]
         for depth, segments in enumerate(step.following.ahead, 1):
-            state = self.head(self.model.embed(columns[-1]), state, step.context.pass_context(segments, False, 1))
+            state = self.head(self._lookup(columns[-1]), state, step.context.pass_context(segments, False, 1))
             columns.append(self._pick(self._logits(self.head.readout(state)), step, depth))
         return Proposal(columns)
+
+    def _lookup(self, tokens: Tensor) -> Lookup:
+        return Lookup(tokens, self.model.embedding.word_embeddings.weight)
 
     def _read(self, step: Round) -> Tensor:
         return self.head.read(step.features)
 
     def _first_states(self, read: Tensor, step: Round) -> Tensor:
-        states = self.head(self.model.embed(step.following.tokens), read, step.committed)
+        states = self.head(self._lookup(step.following.tokens), read, step.committed)
         return states.index_select(0, step.following.last_rows)
 
 
@@ -64,7 +68,7 @@ class TreeDrafter(ChainDrafter):
             tree = frontier.tree
             context = step.context.pass_context(segments, False, 1 + step.drafts, trace_paths(segments, tree.parents))
             inputs = torch.cat([states, roots]).index_select(0, frontier.sources)
-            states = self.head(self.model.embed(frontier.tokens), inputs, context)
+            states = self.head(self._lookup(frontier.tokens), inputs, context)
             children = self._children(states.index_select(0, frontier.rows), step, depth)
             frontier = grow_tree(*children, following.anchors, tree, step.drafts)
         return Proposal(list(frontier.tree.tokens.unbind(1)), frontier.tree.parents)

@@ -1,6 +1,5 @@
 """EAGLE-3: one decoder layer that starts from several of the target's layers and then feeds on its own output."""
 
-import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from ..mlp import MLPLayer
 from ..rotary import Rope
 from ..stack import Features
-from .head import Context, DraftAttention, DraftHead, new_linear, new_norm
+from .head import Context, DraftAttention, DraftHead, Embedded, new_linear, new_norm, side_by_side
 
 
 class Eagle(DraftHead):
@@ -38,12 +37,12 @@ class Eagle(DraftHead):
         """The target's rows as states, [rows, state_width]."""
         return self.fc(features.auxiliary)
 
-    def forward(self, embedded: Tensor, state: Tensor, context: Context) -> Tensor:
+    def forward(self, embedded: Embedded, state: Tensor, context: Context) -> Tensor:
         """The next state of each row, from its state and the embedding of the token after it."""
         x = self.self_attention(self._join(embedded, state), context, state.unsqueeze(1))
         return self.mlp_layer(x, context).squeeze(1)
 
-    def write(self, embedded: Tensor, state: Tensor, context: Context) -> None:
+    def write(self, embedded: Embedded, state: Tensor, context: Context) -> None:
         """Leave the cache as `forward` would, and compute nothing else."""
         self.self_attention.write(self._join(embedded, state), context)
 
@@ -51,5 +50,5 @@ class Eagle(DraftHead):
         """Rows for the target's output weight."""
         return self.final_layernorm(state)
 
-    def _join(self, embedded: Tensor, state: Tensor) -> Tensor:
-        return torch.cat([self.enorm(embedded), self.hnorm(state)], 1).unsqueeze(1)
+    def _join(self, embedded: Embedded, state: Tensor) -> Tensor:
+        return side_by_side(self.enorm, embedded, self.hnorm, state).unsqueeze(1)

@@ -1,14 +1,16 @@
 """What the heads share: attention that can also write without attending and train on branches, and their base class."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from ...ops import attention as attention_ops
 from ...ops.attention import AttentionCache, HeadNorm
+from ...ops.drafting import join_normed
 from ..attention import Attention, AttentionLayer
 from ..context import PassContext
 from ..rotary import Rope
@@ -16,6 +18,22 @@ from ..weights import Linear, RMSNorm, ShardedModule, new_parameter
 from .branches import Branches
 
 type Context = PassContext | Branches
+
+
+class Lookup(NamedTuple):
+    """Embeddings that have yet to be read. A head that is given these saves launches, and has no gradient."""
+
+    tokens: Tensor  # trusted
+    table: Tensor
+
+
+type Embedded = Tensor | Lookup
+
+
+def side_by_side(enorm: RMSNorm, embedded: Embedded, hnorm: RMSNorm, state: Tensor) -> Tensor:
+    if isinstance(embedded, Lookup):
+        return join_normed(*embedded, state, (enorm.weight, hnorm.weight), enorm.eps, enorm.zero_centered)
+    return torch.cat([enorm(embedded), hnorm(state)], 1)
 
 
 def new_linear(config: TransformerConfig, outputs: int, inputs: int, groups: ProcessGroupCollection) -> Linear:

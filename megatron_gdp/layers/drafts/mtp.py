@@ -1,17 +1,28 @@
 """Multi-token prediction, under the parameter names of Megatron's hybrid MultiTokenPredictionBlock."""
 
-import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from ...ops.hyper import InputNorm, hyper_connect
+from ..embedding import embed
 from ..hyper import HyperHead, HyperLayer
 from ..mlp import MLPLayer
 from ..rotary import Rope
 from ..stack import Features
 from ..weights import ShardedModule
-from .head import Context, DraftAttention, DraftAttentionLayer, DraftHead, Layers, new_linear, new_norm
+from .head import (
+    Context,
+    DraftAttention,
+    DraftAttentionLayer,
+    DraftHead,
+    Embedded,
+    Layers,
+    Lookup,
+    new_linear,
+    new_norm,
+    side_by_side,
+)
 
 
 class Block(ShardedModule):
@@ -38,14 +49,14 @@ class Depth(ShardedModule):
     def add_projections(self, config: TransformerConfig, groups: ProcessGroupCollection) -> None:
         self.eh_proj = new_linear(config, config.hidden_size, 2 * config.hidden_size, groups)
 
-    def join(self, embedded: Tensor, state: Tensor) -> Tensor:
-        return self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(state)], 1)).unsqueeze(1)
+    def join(self, embedded: Embedded, state: Tensor) -> Tensor:
+        return self.eh_proj(side_by_side(self.enorm, embedded, self.hnorm, state)).unsqueeze(1)
 
-    def forward(self, embedded: Tensor, state: Tensor, context: Context) -> Tensor:
+    def forward(self, embedded: Embedded, state: Tensor, context: Context) -> Tensor:
         attention, mlp = self.mtp_model_layer.layers
         return self.final_layernorm(mlp(attention(self.join(embedded, state), context), context).squeeze(1))
 
-    def write(self, embedded: Tensor, state: Tensor, context: Context) -> None:
+    def write(self, embedded: Embedded, state: Tensor, context: Context) -> None:
         layer = self.mtp_model_layer.layers[0]
         layer.self_attention.write(layer.input_norm(self.join(embedded, state)), context)
 
@@ -61,17 +72,18 @@ class HyperDepth(Depth, HyperHead):
         self.add_hc_head(config)
         self.streams = config.mhc_num_residual_streams, config.hidden_size
 
-    def join(self, embedded: Tensor, state: Tensor) -> Tensor:
+    def join(self, embedded: Embedded, state: Tensor) -> Tensor:
+        embedded = embed(*embedded) if isinstance(embedded, Lookup) else embedded
         normed = self.hnorm(state.unflatten(1, self.streams))
         return self.h_proj(normed, self.e_proj(self.enorm(embedded)).unsqueeze(1).expand_as(normed))
 
-    def forward(self, embedded: Tensor, state: Tensor, context: Context) -> Tensor:
+    def forward(self, embedded: Embedded, state: Tensor, context: Context) -> Tensor:
         streams = self.join(embedded, state)
         for layer in self.mtp_model_layer.layers:
             streams = layer(streams, context, overwrite=True)
         return streams.flatten(1)
 
-    def write(self, embedded: Tensor, state: Tensor, context: Context) -> None:
+    def write(self, embedded: Embedded, state: Tensor, context: Context) -> None:
         layer = self.mtp_model_layer.layers[0]
         norm = layer.inner_layer.input_norm
 
@@ -119,11 +131,11 @@ class MTP(DraftHead):
         """The target's rows as states, [rows, state_width]."""
         return features.hidden if features.streams is None else features.streams.flatten(1)
 
-    def forward(self, embedded: Tensor, state: Tensor, context: Context, depth: int = 0) -> Tensor:
+    def forward(self, embedded: Embedded, state: Tensor, context: Context, depth: int = 0) -> Tensor:
         """The next state of each row, from its state and the embedding of the token after it."""
         return self.layers[depth](embedded, state, context)
 
-    def write(self, embedded: Tensor, state: Tensor, context: Context) -> None:
+    def write(self, embedded: Embedded, state: Tensor, context: Context) -> None:
         """Leave the cache as `forward` would, without attending."""
         self.layers[0].write(embedded, state, context)
 

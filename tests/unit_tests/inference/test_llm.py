@@ -174,6 +174,7 @@ def test_score_names_what_is_wrong(make_llm):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
+        ("drafter", "mtp"),
         ("drafter", "medusa"),
         ("adaptive_drafts", 1),
         ("drafter", NgramDrafter),
