@@ -1,4 +1,4 @@
-"""Train a model with an MTP head on the Python code at hand, and then EAGLE-3 and DSpark heads on the frozen model."""
+"""Train a model with an MTP head on the Python code at hand, and then all three draft heads on the frozen model."""
 
 import json
 import random
@@ -15,6 +15,7 @@ import torch
 import tyro
 
 from megatron_gdp.data.command import PrepareData
+from megatron_gdp.layers.drafts import DRAFTERS
 from megatron_gdp.training.command import main as train
 
 END = "<|endoftext|>"
@@ -37,8 +38,8 @@ SIZES = {
     "gpu": Size(
         None,
         500,
-        350,
-        "--hybrid-layer-pattern=M-M-M-*-M-M-M-*- --hidden-size=512 --ffn-hidden-size=2048 --mamba-num-heads=8 "
+        600,
+        "--hybrid-layer-pattern=M-M-M-*-M-M-M-*-M-M-M-*- --hidden-size=512 --ffn-hidden-size=2048 --mamba-num-heads=8 "
         "--mamba-num-groups=2 --mamba-state-dim=128 --mamba-head-dim=64 --gdp-num-householder=3 "
         "--num-attention-heads=8 --num-query-groups=2 --kv-channels=64 "
         "--seq-length=1024 --micro-batch-size=32 --lr=2e-3",
@@ -105,22 +106,16 @@ def main(
 
     Args:
         out: Gets `drafters`, the checkpoint with all three heads, and `prompts.jsonl`, from files that were held out.
-        size: A model of 43 million parameters, or the tiny preset on a few files. Default: by the device.
+        size: A model of 62 million parameters, or the tiny preset on a few files. Default: by the device.
         model_steps: Steps of the model and its MTP head. 0 stops once the data is prepared.
-        drafter_steps: Steps of EAGLE-3 and DSpark. 0 stops before them.
+        drafter_steps: Steps of the three heads on the frozen model. 0 stops before them.
         vocab_size: Tokens of the byte-pair encoding.
     """
     chosen, began = SIZES[size or ("gpu" if torch.cuda.is_available() else "cpu")], time.perf_counter()
     if not (out / "data").exists() and (status := prepare(out, chosen.files, vocab_size)):
         return status
     model = [*chosen.model_flags.split(), "--mtp-num-layers=1"]
-    drafters = [
-        *chosen.drafter_flags.split(),
-        f"--pretrained-checkpoint={out / 'model'}",
-        "--drafters",
-        "eagle",
-        "dspark",
-    ]
+    drafters = [*chosen.drafter_flags.split(), f"--pretrained-checkpoint={out / 'model'}", "--drafters", *DRAFTERS]
     for name, steps, flags in (
         ("model", chosen.model_steps if model_steps is None else model_steps, model),
         ("drafters", chosen.drafter_steps if drafter_steps is None else drafter_steps, drafters),

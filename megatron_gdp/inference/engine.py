@@ -166,7 +166,9 @@ class Engine:
         values = results.wait()
         picked = decode_step(values, len(step.samples), width)
         if self._pace:
-            self._pace.observe(step.width, values.numpy()[: step.decoding, Result.EMITTED].copy())
+            decoding = step.samples[: step.decoding]
+            left = None if self._scheduler.waiting else [sample.request.limit - sample.length for sample in decoding]
+            self._pace.observe(step.width, values.numpy()[: step.decoding, Result.EMITTED].copy(), left)
         for sample, picks in zip(step.samples, picked, strict=True):
             if picks.token_ids and not sample.closed:
                 stats.request_steps += 1

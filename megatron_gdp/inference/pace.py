@@ -1,6 +1,7 @@
 """How many drafts a step verifies. Counts of accepted drafts decide, and never a clock."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ WINDOW_STEPS, WINDOW_ROUNDS = 16, 512  # a decision is due after either; a round
 WINDOW_WEIGHT = 64  # the most rounds that a window counts as, so that a large batch is forgotten too
 MEMORY = 0.98  # of the evidence, in each step
 HOPE = 0.25  # the rounds of evidence that the best case counts as
+STRAGGLERS = 0.25  # the share of a batch that stands for its slowest samples
 MARGIN = 1.04  # by which another width must promise to be faster
 
 
@@ -45,17 +47,24 @@ class Pace:
         self._steps = self._rounds = 0
         self._window: list[NDArray[np.int32]] = []
 
-    def observe(self, width: int, emitted: NDArray[np.int32]) -> None:
-        """Note the tokens that a step of `width` gave each decoding sample."""
+    def observe(self, width: int, emitted: NDArray[np.int32], left: Sequence[int] | None = None) -> None:
+        """Note the tokens that a step of `width` gave each decoding sample.
+
+        `left` is how many each may still need, if no sample waits to replace them. The batch then takes as long as its
+        slowest samples do, so only those count.
+        """
         previous, self._previous = self._previous, width
         # The first step of a width may verify drafts that were made for another.
         if not (previous == width == self.width and len(emitted)):
             return
+        samples = len(emitted)
+        if left is not None and samples > 1:
+            emitted = emitted[np.argsort(left, kind="stable")[samples - math.ceil(samples * STRAGGLERS) :]]
         self._window.append(emitted)
         self._steps += 1
         self._rounds += len(emitted)
         if self._steps >= WINDOW_STEPS or self._rounds >= WINDOW_ROUNDS:
-            self._decide(len(emitted))
+            self._decide(samples)
             self._begin()
 
     def _decide(self, samples: int) -> None:

@@ -102,7 +102,7 @@ ENTRIES: list[Entry] = [
     ),
     Entry(
         "sampling.argmax",
-        [argmax.argmax_kernel],
+        [argmax.argmax_kernel, argmax.best_key_kernel],
         argmax.argmax,
         reference.argmax,
         _draft_cases(False),

@@ -65,7 +65,8 @@ def gates_backward_kernel(
     tl.store(dproducts + column, tl.zeros((ROWS, COLUMNS), tl.float32), inside & (column >= LOGITS))
     along = tl.zeros((ROWS, 1), tl.float32)
     for group in tl.static_range(len(scales)):
-        scale, dscale = tl.load(scales[group]), tree_sum(products(gradients[group], values[group * COUNT :]))
+        own = values[group * COUNT : group * COUNT + len(gradients[group])]
+        scale, dscale = tl.load(scales[group]), tree_sum(products(gradients[group], own))
         tl.store(terms + LOGITS + group, dscale, inside)
         along += dscale * scale
         for index in tl.static_range(len(gradients[group])):

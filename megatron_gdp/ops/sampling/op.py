@@ -71,7 +71,7 @@ def sample(
 
 
 def pick(logits: Tensor, draw: Draw | None, vocab_size: int | None = None) -> Tensor:
-    """The tokens of `sample`, without the softmax that its logprobs need. None is temperature 0, in one launch."""
+    """The tokens of `sample`, without the softmax that its logprobs need. None is temperature 0, a plain argmax."""
     logits = _checked_logits(logits, vocab_size)
     return _argmax(logits) if draw is None else _pick(logits, _checked_draw(draw, logits))
 

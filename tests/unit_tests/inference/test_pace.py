@@ -44,6 +44,19 @@ def test_it_recovers_when_acceptance_rises(samples):
     assert run(pace, samples, 1, 400)[0][-100:] == [8] * 100
 
 
+def test_the_slowest_samples_decide_when_none_waits():
+    def usual_width(waiting):
+        pace, left, used = Pace(COSTS), np.full(32, 10_000), []
+        for _ in range(600):
+            used.append(width := pace.width)
+            emitted = np.where(np.arange(32) % 4, width, 1)  # a quarter of the samples accept nothing
+            pace.observe(width, emitted, None if waiting else left)
+            left -= emitted
+        return np.median(used)
+
+    assert (usual_width(waiting=True), usual_width(waiting=False)) == (8, 1)
+
+
 def test_load_alone_narrows_it():
     pace = Pace(COSTS)
     assert [np.median(run(pace, samples, 0.6, 600)[0]) for samples in (1, 2048, 1)] == [4, 2, 4]
