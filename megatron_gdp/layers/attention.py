@@ -1,5 +1,7 @@
 """Causal self-attention, with the parameters of Megatron's SelfAttention, and its residual layer."""
 
+import dataclasses
+
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -9,9 +11,10 @@ from torch import Tensor
 from ..ops.attention import AttentionCache, AttentionShape, HeadNorm, attention_core, rotary_steps
 from . import limits
 from .context import PassContext
+from .parallel import Split
 from .residual import ResidualLayer
 from .rotary import Rope
-from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
+from .weights import Metadata, Offsets, RMSNorm, ShardedModule
 
 
 class Attention(ShardedModule):
@@ -25,18 +28,20 @@ class Attention(ShardedModule):
         rope: Rope | None = None,
     ) -> None:
         limits.check_config("Attention", limits.ATTENTION, config, pg_collection)
-        tp, hidden = pg_collection.tp, config.hidden_size
-        super().__init__(tp)
+        split, hidden = Split(config, pg_collection), config.hidden_size
+        super().__init__(split.tp)
         self.config, self.layer_number = config, layer_number
-        self.shape = shape = AttentionShape(
+        shape = AttentionShape(
             config.num_attention_heads, config.num_query_groups, config.kv_channels, config.attention_output_gate
         )
-        self.linear_qkv = Linear(new_parameter(config, [shape.projection_width, hidden], config.init_method, 0), tp)
+        groups = split.share("num_query_groups")
+        self.shape = dataclasses.replace(shape, heads=groups * shape.members, groups=groups)  # what this rank runs
+        self.linear_qkv = split.input_projection(shape.projection_width, hidden)
         self.q_layernorm, self.k_layernorm = (
             RMSNorm(config, shape.head_dim, config.layernorm_epsilon) if config.qk_layernorm else None for _ in "qk"
         )
-        weight = new_parameter(config, [hidden, shape.inner_width], config.output_layer_init_method, 1)
-        self.linear_proj = Linear(weight, tp)
+        self.linear_proj = split.output_projection(hidden, shape.inner_width)
+        weight = self.linear_proj.weight
         steps = None if rope is None else rotary_steps(rope.frequencies(shape.head_dim)).to(weight.device)
         self.register_buffer("rotary", steps, persistent=False)
 
@@ -48,8 +53,9 @@ class Attention(ShardedModule):
                 "use position_embedding_type='none', or a spec without rope"
             )
         q, k = self.q_layernorm, self.k_layernorm
+        projected, exchange = self.linear_qkv(x.squeeze(1)), context.exchange
         attended = attention_core(
-            self.linear_qkv(x.squeeze(1)),
+            projected if exchange is None else exchange.to_heads(projected),
             self.shape,
             context.batch,
             context.cache(self.layer_number, AttentionCache),
@@ -57,6 +63,8 @@ class Attention(ShardedModule):
             norm=None if q is None or k is None else HeadNorm(q.weight, k.weight, q.eps, q.zero_centered),
             scale=self.config.softmax_scale,
         )
+        if exchange is not None:
+            attended = exchange.to_tokens(attended)
         return self.linear_proj(attended.unsqueeze(1), residual)
 
 

@@ -12,6 +12,7 @@ from ..ops.attention import AttentionCache
 from ..ops.batch import Batch
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.mixer import MixerCache
+from .parallel import Exchange, Split
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class PassContext:
     batch: Batch
     caches: Mapping[int, MixerCache | AttentionCache] = field(default_factory=dict)
     rotary: Tensor | None = None  # the RoPE of a stock HybridModel, as rotary_steps
+    exchange: Exchange | None = None  # if a rank has only some of the batch's rows
 
     def cache[Cache](self, layer_number: int, kind: type[Cache]) -> Cache | None:
         if not self.caches:
@@ -32,9 +34,17 @@ class PassContext:
 
 
 def describe_pass(
-    sequences: int, length: int, device: torch.device, given: object, packed: PackedSeqParams | None
+    sequences: int,
+    length: int,
+    device: torch.device,
+    given: object,
+    packed: PackedSeqParams | None,
+    split: Split | None = None,
 ) -> PassContext:
-    """The context of `sequences` rows of `length` tokens, from Megatron's inference_context and packed_seq_params."""
+    """The context of `sequences` rows of `length` tokens, from Megatron's inference_context and packed_seq_params.
+
+    Under a `split`, `length` counts this rank's tokens and `packed` describes those of all ranks.
+    """
     if given is not None:
         if not isinstance(given, PassContext):
             raise ValueError(
@@ -44,8 +54,15 @@ def describe_pass(
         if packed is not None:
             raise ValueError("packed_seq_params was given beside a PassContext, which describes the batch; pass one")
         return given
+    if split is None or split.token_parts == 1:
+        return PassContext(_batch(sequences, length, device, packed))
+    batch = _batch(sequences, length * split.token_parts, device, packed)
+    return PassContext(batch, exchange=split.exchange(batch, sequences, length))
+
+
+def _batch(sequences: int, length: int, device: torch.device, packed: PackedSeqParams | None) -> Batch:
     if packed is None:
-        return PassContext(Batch.uniform(sequences, length, device))
+        return Batch.uniform(sequences, length, device)
     if not isinstance(packed, PackedSeqParams):
         raise ValueError(f"packed_seq_params is a {type(packed).__name__}; expected Megatron's PackedSeqParams")
     if sequences != 1:
@@ -55,7 +72,7 @@ def describe_pass(
     if packed.total_tokens is not None:
         # Megatron counts the tokens after the last offset as one more sequence.
         offsets = F.pad(offsets, (0, 1), value=packed.total_tokens)
-    return PassContext(Batch.packed(offsets, length, device))
+    return Batch.packed(offsets, length, device)
 
 
 def to_rows(x: Tensor) -> Tensor:

@@ -12,13 +12,14 @@ from ..ops.hyper import STREAM_COUNTS
 
 type Allowed = Mapping[str, tuple[object, ...]]
 
+GROUP_SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size", "pp": "pipeline_model_parallel_size"}
+RECOMPUTED = ("gdp_in_proj", "gdp_qkv")
+
 EVERY_LAYER: Allowed = {
     "params_dtype": HALF,
-    "tensor_model_parallel_size": (1,),
-    "context_parallel_size": (1,),
     "gtp_weight_remat_size": (1,),
     "dynamic_context_parallel": (False,),
-    "sequence_parallel": (False,),
+    "linear_cp_mode": ("headwise",),
     "fp8": (None,),
     "fp4": (None,),
     "quant_recipe": (None,),
@@ -64,9 +65,11 @@ ATTENTION: Allowed = {
     "mrope_section": (None,),
     "yarn_rotary_scaling_factor": (None,),  # set beside position_embedding_type="yarn"; absent otherwise
 }
-STACK: Allowed = {
+OWN_STACK: Allowed = {
     **EVERY_LAYER,
-    "pipeline_model_parallel_size": (1,),
+    "virtual_pipeline_model_parallel_size": (None,),
+    "tp_comm_overlap": (False,),
+    "defer_embedding_wgrad_compute": (False,),
     "mtp_num_layers": (None, 0),
     "hidden_dropout": (0.0,),
     "normalization": ("RMSNorm",),
@@ -74,8 +77,10 @@ STACK: Allowed = {
     "apply_residual_connection_post_layernorm": (False,),
     "wide_residual": (None,),
     "moe_shortcut_connection": (False,),
-    "recompute_granularity": (None,),
+    "recompute_granularity": (None, "selective"),
 }
+# For a stack whose projections are not our own.
+STACK: Allowed = {**OWN_STACK, **dict.fromkeys(GROUP_SIZES.values(), (1,)), "recompute_granularity": (None,)}
 HYPER: Allowed = {
     **EVERY_LAYER,
     "mhc_num_residual_streams": STREAM_COUNTS,
@@ -83,22 +88,23 @@ HYPER: Allowed = {
     "mhc_keep_mappings_in_fp32": (True,),
     "use_fused_mhc": (False,),  # Megatron's own kernels
 }
-GROUP_SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size", "pp": "pipeline_model_parallel_size"}
 
 
 def check_config(
     owner: str, allowed: Allowed, config: TransformerConfig, groups: ProcessGroupCollection | None
 ) -> None:
     found = [(name, getattr(config, name, None)) for name in allowed]
-    if groups is not None:
-        found += [(name, get_pg_size(getattr(groups, key))) for key, name in GROUP_SIZES.items() if name in allowed]
     refused = {
         name: f"{name}={_show(value)} (use {' or '.join(map(_show, allowed[name]))})"
         for name, value in found
         if value not in allowed[name]
     }
-    if config.recompute_granularity == "selective":
-        refused |= {name: f"{name!r} in recompute_modules" for name in config.recompute_modules if "gdp" in name}
+    if config.recompute_granularity == "selective" and "recompute_granularity" in allowed:
+        others = [name for name in config.recompute_modules if name not in RECOMPUTED]
+        refused |= {name: f"{name!r} in recompute_modules (use {' or '.join(RECOMPUTED)})" for name in others}
+    for key, name in GROUP_SIZES.items() if groups is not None else ():
+        if (ranks := get_pg_size(getattr(groups, key))) != getattr(config, name):
+            refused[name] = f"{name}={getattr(config, name)} with a {key} group of {ranks} (use the same size)"
     if refused:
         raise ValueError(f"{owner} does not support {', '.join(refused.values())}")
 

@@ -1,7 +1,9 @@
 """The gated delta product mixer, with the parameters of Megatron's GatedDeltaProductMixer, and its residual layer."""
 
+import dataclasses
 import functools
 import math
+from typing import Any, NoReturn
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -13,16 +15,17 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import mark_keep_in_fp32
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..ops.checks import check_tensor
 from ..ops.convolution.layout import TAPS
 from ..ops.mixer import MixerCache, MixerOptions, MixerShape, mixer_core
 from . import limits
 from .context import PassContext, describe_pass, from_rows, to_rows
+from .parallel import Split
 from .residual import ResidualLayer
 from .weights import (
     Initializer,
-    Linear,
     Metadata,
     Offsets,
     RMSNorm,
@@ -50,10 +53,18 @@ def _initialize_dt_bias(dt_bias: Tensor) -> None:
     dt_bias.uniform_(math.log(TIME_STEPS[0]), math.log(TIME_STEPS[1])).exp_().expm1_().log_()
 
 
-def _decay_parameter(config: TransformerConfig, initialize: Initializer) -> nn.Parameter:
-    parameter = new_parameter(config, [config.mamba_num_heads], initialize, 0, torch.float32)
+def _decay_parameter(split: Split, initialize: Initializer) -> nn.Parameter:
+    parameter = new_parameter(split.config, [split.config.mamba_num_heads], initialize, 0, torch.float32)
     vars(parameter).update(_no_weight_decay=True)
-    return mark_keep_in_fp32(parameter)
+    return mark_keep_in_fp32(split.shard(parameter))
+
+
+def _blocks(shape: MixerShape, ranks: int) -> tuple[dict[str, int], dict[str, int]]:
+    """The blocks of rows in the projection and in the convolution, with the heads of `ranks` times `shape`."""
+    steps, heads = range(shape.num_householder), shape.heads * ranks
+    values, keys = heads * shape.value_dim, shape.groups * ranks * shape.key_dim
+    conv = {f"V{m}": values for m in steps} | {f"K{m}": keys for m in steps} | {"Q": keys}
+    return {"z": values} | conv | {f"b{m}": heads for m in steps} | {"a": heads}, conv
 
 
 class GDPMixer(ShardedModule):
@@ -79,16 +90,22 @@ class GDPMixer(ShardedModule):
         limits.check_config("The GDP mixer", limits.MIXER, config, pg_collection)
         if config.mamba_num_heads is None:
             raise ValueError("mamba_num_heads is None; the GDP mixer needs its number of heads")
-        tp = pg_collection.tp
+        tp, split = pg_collection.tp, Split(config, pg_collection)
         super().__init__(tp)
-        self.config, self.layer_number = config, layer_number
-        self.shape = shape = MixerShape(
+        self.config, self.layer_number, self.split = config, layer_number, split
+        shape = MixerShape(
             heads=config.mamba_num_heads,
             groups=config.mamba_num_groups,
             key_dim=config.mamba_state_dim,
             value_dim=config.mamba_head_dim,
             num_householder=config.gdp_num_householder,
         )
+        # What this rank runs. It holds the weights of all its context-parallel ranks.
+        self.shape = dataclasses.replace(
+            shape, groups=split.share("mamba_num_groups"), heads=split.share("mamba_num_heads")
+        )
+        self.blocks = _blocks(self.shape, split.cp_size)
+        self.recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self.options = MixerOptions(
             negative_eigenvalues=negative_eigenvalues,
             decay_floor=config.gdp_g_clamp_value,
@@ -96,17 +113,20 @@ class GDPMixer(ShardedModule):
             norm_per_head=norm_per_head,
             norm_eps=norm_eps,
         )
-        parameter = functools.partial(new_parameter, config)
-        self.in_proj = Linear(parameter([shape.projection_width, d_model], config.init_method, 0), tp)
-        self.conv1d = Weight(parameter([shape.conv_width, 1, TAPS], _initialize_conv, 0), tp) if convolution else None
-        self.dt_bias = _decay_parameter(config, _initialize_dt_bias) if decay else None
-        self.A_log = _decay_parameter(config, _initialize_a_log) if decay else None
+        self.in_proj = split.input_projection(shape.projection_width, d_model)
+        vars(self.in_proj.weight).update(use_muon=False)  # several projections in one, as Megatron's mixer notes
+        taps = [shape.conv_width, 1, TAPS]
+        self.conv1d = Weight(split.shard(new_parameter(config, taps, _initialize_conv, 0)), tp) if convolution else None
+        self.dt_bias = _decay_parameter(split, _initialize_dt_bias) if decay else None
+        self.A_log = _decay_parameter(split, _initialize_a_log) if decay else None
+        self.shared_head_norm = shared_head_norm
         if shared_head_norm:
             norm_weight = mark_keep_in_fp32(new_norm_weight(config, shape.value_dim, None, dtype=torch.float32))
+            vars(norm_weight).update(sum_gradients_across_tp_domain=True)  # a rank sees only its own heads
         else:
-            norm_weight = new_norm_weight(config, shape.inner_width, 0)
+            norm_weight = split.shard(new_norm_weight(config, shape.inner_width, 0))
         self.norm = Weight(norm_weight, tp)
-        self.out_proj = Linear(parameter([d_model, shape.inner_width], config.output_layer_init_method, 1), tp)
+        self.out_proj = split.output_projection(d_model, shape.inner_width)
 
     def forward(
         self,
@@ -122,30 +142,48 @@ class GDPMixer(ShardedModule):
             "hidden_states", hidden_states, ["sequence", "batch", weight.shape[1]], [weight.dtype], weight.device
         )
         length, sequences, _ = hidden_states.shape
-        context = describe_pass(sequences, length, hidden_states.device, inference_context, packed_seq_params)
-        mixed = mixer_core(
-            self.in_proj(to_rows(hidden_states)),
-            None if self.conv1d is None else self.conv1d.weight,
-            self.A_log,
-            self.dt_bias,
-            self.norm.weight,
-            self.shape,
-            self.options,
-            context.batch,
-            context.cache(self.layer_number, MixerCache),
-        )
-        return self.out_proj(from_rows(mixed, hidden_states), residual), None
+        context = describe_pass(sequences, length, weight.device, inference_context, packed_seq_params, self.split)
+        rows = to_rows(hidden_states)
+        if self.recomputed and torch.is_grad_enabled():
+            mixed = self._mix_recomputed(rows, context)
+        else:
+            mixed = self._mix(self.in_proj(rows), context)
+        if context.exchange is None:
+            return self.out_proj(from_rows(mixed, hidden_states), residual), None
+        # Only the projection gives this rank its own rows back.
+        return from_rows(self.out_proj(mixed, None if residual is None else to_rows(residual)), hidden_states), None
+
+    def mamba_state_shapes_per_request(self) -> NoReturn:
+        """The first thing that Megatron's inference engine asks of a mixer."""
+        raise ValueError("the GDP mixer does not run in Megatron's inference engine. Generate with megatron_gdp.LLM")
+
+    def _mix(self, projected: Tensor, context: PassContext) -> Tensor:
+        conv = None if self.conv1d is None else self.conv1d.weight
+        a_log, dt_bias, norm, exchange = self.A_log, self.dt_bias, self.norm.weight, context.exchange
+        weights: tuple[Any, Any, Any, Any] = conv, a_log, dt_bias, norm
+        if exchange is not None:
+            projection_blocks, conv_blocks = (list(blocks.values()) for blocks in self.blocks)
+            projected = exchange.to_heads(projected, projection_blocks)
+            own_norm = norm if self.shared_head_norm else exchange.own(norm)
+            weights = exchange.own(conv, conv_blocks), exchange.own(a_log), exchange.own(dt_bias), own_norm
+        cache = context.cache(self.layer_number, MixerCache)
+        mixed = mixer_core(projected, *weights, self.shape, self.options, context.batch, cache)
+        return mixed if exchange is None else exchange.to_tokens(mixed)
+
+    def _mix_recomputed(self, rows: Tensor, context: PassContext) -> Tensor:
+        """The convolution, recurrence and norm are one autograd node, so either name recomputes all three."""
+        again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        if "gdp_in_proj" in self.recomputed:
+            return again(lambda rows: self._mix(self.in_proj(rows), context), rows)
+        projected = self.in_proj(rows)
+        return again(self._mix, projected, context) if "gdp_qkv" in self.recomputed else self._mix(projected, context)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
     ) -> ShardedStateDict:
         """Each block of rows in the projection and the convolution has its own key, so that it reshards by itself."""
         sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        shape = self.shape
-        steps, key_width = range(shape.num_householder), shape.groups * shape.key_dim
-        conv = {f"V{m}": shape.inner_width for m in steps} | {f"K{m}": key_width for m in steps} | {"Q": key_width}
-        projection = {"z": shape.inner_width} | conv | {f"b{m}": shape.heads for m in steps} | {"a": shape.heads}
-        for key, blocks in ((f"{prefix}in_proj.weight", projection), (f"{prefix}conv1d.weight", conv)):
+        for key, blocks in zip((f"{prefix}in_proj.weight", f"{prefix}conv1d.weight"), self.blocks, strict=True):
             if key in sharded:
                 sharded[key] = _split_tensor_factory(sharded[key], list(blocks.values()), list(blocks), 0)
         return sharded

@@ -10,17 +10,19 @@ from torch import Tensor
 from ..ops.swiglu import swiglu
 from . import limits
 from .context import PassContext
+from .parallel import Split, share
 from .residual import ResidualLayer
-from .weights import Linear, Metadata, Offsets, RMSNorm, ShardedModule, new_parameter
+from .weights import Metadata, Offsets, RMSNorm, ShardedModule
 
 
 class SwiGLU(ShardedModule):
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
         limits.check_config("The SwiGLU MLP", limits.MLP, config, pg_collection)
-        tp, hidden, inner = pg_collection.tp, config.hidden_size, config.ffn_hidden_size
-        super().__init__(tp)
-        self.linear_fc1 = Linear(new_parameter(config, [2 * inner, hidden], config.init_method, 0), tp)
-        self.linear_fc2 = Linear(new_parameter(config, [hidden, inner], config.output_layer_init_method, 1), tp)
+        split, hidden, inner = Split(config, pg_collection), config.hidden_size, config.ffn_hidden_size
+        share("ffn_hidden_size", inner, tensor_model_parallel_size=split.tp_size)
+        super().__init__(split.tp)
+        self.linear_fc1 = split.input_projection(2 * inner, hidden)
+        self.linear_fc2 = split.output_projection(hidden, inner)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.linear_fc2(swiglu(self.linear_fc1(x)), residual)

@@ -32,8 +32,11 @@ def new_parameter(
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype or config.params_dtype, device=device))
     if axis is not None:
         tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
+    elif config.sequence_parallel:
+        vars(parameter).update(sequence_parallel=True)  # Megatron then sums its gradient over the ranks' tokens
     if config.perform_initialization:
-        tracked = not config.use_cpu_initialization
+        # The tracker draws differently on each tensor-parallel rank, which copies of one weight must not.
+        tracked = not config.use_cpu_initialization and (axis is not None or config.tensor_model_parallel_size == 1)
         with torch.no_grad(), tensor_parallel.get_cuda_rng_tracker().fork() if tracked else contextlib.nullcontext():
             initialize(parameter)
     return parameter
@@ -97,7 +100,7 @@ def new_norm_weight(
 
 class RMSNorm(Weight):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        # Megatron gives a final norm no process group; a weight that every rank holds whole needs none.
+        # Megatron gives a final norm no process group, so the stack sets those of all norms.
         super().__init__(new_norm_weight(config, hidden_size, None, config.layernorm_zero_centered_gamma), None)
         self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
 

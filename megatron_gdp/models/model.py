@@ -7,21 +7,27 @@ import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from ..layers.context import PassContext, describe_pass
 from ..layers.drafts import MTP, DraftHead, DSpark, Eagle
 from ..layers.embedding import embed
+from ..layers.limits import check_config
+from ..layers.parallel import share
 from ..layers.stack import Features
+from ..layers.vocabulary import split_embed, split_logits, split_logprobs
 from ..layers.weights import has_main_grad
-from ..ops.batch import Batch, Column
+from ..ops.batch import Batch
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.gemm import linear
 from ..ops.logprobs import token_logprobs
 from ..ops.logprobs.reference import IGNORED_TARGET
 from .config import ModelConfig, check_drafter
-from .groups import distributed, lone_groups
+from .groups import distributed, group_sizes, lone_groups, splits
 from .heads import build_heads, missing_head
+from .inputs import check_ids, check_whole_sequences
+from .shards import WHOLE_ROWS, copy_shards, split_settings, stage_pattern
 
 # HybridModel asks for one, and uses it only for learned position embeddings. RoPE comes with the spec.
 MAX_SEQUENCE_LENGTH = 2**31 - 1
@@ -42,20 +48,32 @@ class GDPModel(HybridModel):
     eagle: Eagle
     dspark: DSpark
 
-    def __init__(self, model_config: ModelConfig, groups: ProcessGroupCollection, initialize: bool = True) -> None:
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        groups: ProcessGroupCollection,
+        initialize: bool = True,
+        sequence_parallel: bool = False,
+    ) -> None:
+        sizes = group_sizes(groups)
+        settings = split_settings(model_config, sizes, sequence_parallel)
+        stages, stage = sizes["pipeline_model_parallel_size"], get_pg_rank(groups.pp)
         # With use_cpu_initialization Megatron draws from torch's generator, and not from its global RNG tracker.
         super().__init__(
-            model_config.transformer_config(use_cpu_initialization=True, perform_initialization=initialize),
+            model_config.transformer_config(use_cpu_initialization=True, perform_initialization=initialize, **settings),
             model_config.stack_spec(),
             vocab_size=model_config.padded_vocab_size,
             max_sequence_length=MAX_SEQUENCE_LENGTH,
-            hybrid_layer_pattern=model_config.hybrid_layer_pattern,
+            hybrid_layer_pattern=stage_pattern(model_config.hybrid_layer_pattern, stages),
+            pre_process=stage == 0,
+            post_process=stage == stages - 1,
             share_embeddings_and_output_weights=model_config.share_embeddings_and_output_weights,
             pg_collection=groups,
         )
         # Both uses of a tied weight add to main_grad themselves, so DistributedDataParallel has nothing to add.
-        vars(self.output_weight).pop("zero_out_wgrad", None)
-        self.model_config = model_config
+        if stages == 1:
+            vars(self.output_weight).pop("zero_out_wgrad", None)
+        self.model_config, self.split, self.is_split = model_config, self.decoder.split, splits(groups)
         self.origin: Origin | None = None
         # Last, so that the target draws the same random weights with and without them.
         for name, head in build_heads(model_config, self.config, groups):
@@ -63,10 +81,9 @@ class GDPModel(HybridModel):
 
     @property
     def output_weight(self) -> Tensor:
-        """[padded vocabulary, hidden]."""
-        return (
-            self.embedding.word_embeddings if self.share_embeddings_and_output_weights else self.output_layer
-        ).weight
+        """[padded vocabulary, hidden], or this tensor-parallel rank's rows of it."""
+        tied = self.share_embeddings_and_output_weights and self.pre_process
+        return (self.embedding.word_embeddings if tied else self.output_layer).weight
 
     def hidden_states(self, tokens: Tensor, context: PassContext) -> Tensor:
         """[rows] -> [rows, hidden] after the final norm. The ids are trusted, so that nothing waits for the GPU."""
@@ -74,8 +91,21 @@ class GDPModel(HybridModel):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[rows] -> [rows, hidden]. The ids are trusted."""
-        check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
-        return embed(tokens, self.embedding.word_embeddings.weight)
+        weight = self.embedding.word_embeddings.weight
+        check_tensor("tokens", tokens, ["rows"], INTEGERS, weight.device)
+        return embed(tokens, weight) if self.split.tp_size == 1 else split_embed(tokens, weight, self.split)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, padded vocabulary]."""
+        weight = self.output_weight
+        if self.split.tp_size > 1:
+            return split_logits(hidden, weight, self.split)
+        return linear(hidden, weight, accumulate_main_grad=has_main_grad(weight))
+
+    def require_whole_rows(self, user: str) -> None:
+        """Refuse any parallelism under which a rank lacks some of the tokens or layers."""
+        if self.is_split:
+            check_config(user, WHOLE_ROWS, self.config, None)
 
     def features(self, tokens: Tensor, context: PassContext, drafter: str | None = None) -> Features:
         """The bits of `hidden_states`, and beside them only what the head of `drafter` reads."""
@@ -92,12 +122,13 @@ class GDPModel(HybridModel):
 
     def logprobs(self, tokens: Tensor, targets: Tensor, batch: Batch, temperature: Tensor | None = None) -> Tensor:
         """The training forward: fp32 [rows], the logprob of each row's target, and 0 where that is -100."""
+        self.require_whole_rows("logprobs(), unlike forward(),")
         check_tensor("tokens", tokens, ["rows"], INTEGERS, self.output_weight.device)
         check_tensor("targets", targets, tokens.shape, INTEGERS, tokens.device)
         self._check_ids("tokens", tokens)
         self._check_ids("targets", targets.masked_fill(targets == IGNORED_TARGET, 0))
-        _check_whole_sequences(batch, tokens)
-        return self._logprobs(tokens, targets, PassContext(batch), temperature)
+        check_whole_sequences(batch, tokens)
+        return self._logprobs(self.hidden_states(tokens, PassContext(batch)), targets, temperature)
 
     def forward(
         self,
@@ -113,22 +144,46 @@ class GDPModel(HybridModel):
         """[b, s] -> each token's fp32 cross-entropy [b, s], or without `labels` the logits [b, s, vocab_size].
 
         As in HybridModel, positions and `attention_mask` play no part, and applying `loss_mask` is up to the caller.
+        Context-parallel rank r takes and gives the r-th of equal parts of s. A pipeline stage but the last gives the
+        next one's input.
         """
-        check_tensor("input_ids", input_ids, ["batch", "sequence"], INTEGERS, self.output_weight.device)
+        check_tensor("input_ids", input_ids, ["batch", "sequence"], INTEGERS, next(self.parameters()).device)
         sequences, length = input_ids.shape
-        context = describe_pass(sequences, length, input_ids.device, inference_context, packed_seq_params)
         self._check_ids("input_ids", input_ids)
         if labels is not None:
             check_tensor("labels", labels, input_ids.shape, INTEGERS, input_ids.device)
             self._check_ids("labels", labels.masked_fill(labels == IGNORED_TARGET, 0))
-            return -self._logprobs(input_ids.flatten(), labels.flatten(), context, None).view(sequences, length)
-        hidden = self.hidden_states(input_ids.flatten(), context)
-        logits = linear(hidden, self.output_weight, accumulate_main_grad=has_main_grad(self.output_weight))
-        return logits[:, : self.model_config.vocab_size].unflatten(0, (sequences, length))
+        if self.is_split and inference_context is None:
+            return self._split_forward(input_ids, labels, packed_seq_params)
+        self.require_whole_rows("inference_context")
+        context = describe_pass(sequences, length, input_ids.device, inference_context, packed_seq_params)
+        return self._head(self.hidden_states(input_ids.flatten(), context), labels, (sequences, length))
 
-    def _logprobs(self, tokens: Tensor, targets: Tensor, context: PassContext, temperature: Tensor | None) -> Tensor:
+    def _split_forward(self, input_ids: Tensor, labels: Tensor | None, packed: PackedSeqParams | None) -> Tensor:
+        """In Megatron's [s, b, h] order, since that is what sequence parallelism and the pipeline divide."""
+        sequences, length = input_ids.shape
+        if self.config.sequence_parallel:
+            share(
+                "with sequence_parallel, the length of input_ids", length, tensor_model_parallel_size=self.split.tp_size
+            )
+        embedded = self.embed(input_ids.T.flatten()).unflatten(0, (-1, sequences)) if self.pre_process else None
+        hidden = self.decoder(embedded, packed_seq_params=packed)
+        if not self.post_process:
+            return hidden
+        output = self._head(hidden.flatten(0, 1), None if labels is None else labels.T, (length, sequences))
+        return output.transpose(0, 1).contiguous()
+
+    def _head(self, hidden: Tensor, labels: Tensor | None, shape: tuple[int, int]) -> Tensor:
+        if labels is not None:
+            return -self._logprobs(hidden, labels.flatten(), None).view(shape)
+        return self.logits(hidden)[:, : self.model_config.vocab_size].unflatten(0, shape)
+
+    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: Tensor | None) -> Tensor:
+        if self.split.tp_size > 1:
+            size = self.model_config.vocab_size
+            return split_logprobs(hidden, self.output_weight, targets, size, temperature, self.split)
         return token_logprobs(
-            self.hidden_states(tokens, context),
+            hidden,
             self.output_weight,
             targets,
             vocab_size=self.model_config.vocab_size,
@@ -137,33 +192,7 @@ class GDPModel(HybridModel):
         )
 
     def _check_ids(self, name: str, ids: Tensor) -> None:
-        """Waits for the GPU, except in a capture: there, a bad id would end the process with a device-side assert."""
-        if _capturing(ids):
-            return
-        size = self.model_config.vocab_size
-        outside = (ids < 0) | (ids >= size)
-        if outside.any():
-            raise ValueError(f"{name} has token id {int(ids[outside][0])}; expected ids from 0 to {size - 1}")
-
-
-def _capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _check_whole_sequences(batch: Batch, tokens: Tensor) -> None:
-    """The kernels trust the table: they would leave a row that it omits unwritten, and read past the last."""
-    if not isinstance(batch, Batch):
-        raise ValueError(f"batch is a {type(batch).__name__}; expected Batch.uniform(...) or Batch.packed(...)")
-    check_tensor("batch.segments", batch.segments, ["segments", len(Column)], [torch.int32], tokens.device)
-    if _capturing(tokens):
-        return
-    table = batch.segments.cpu()
-    starts, counts = table[:, Column.START], table[:, Column.COUNT]
-    if counts.sum() != len(tokens) or (counts < 0).any() or (starts != counts.cumsum(0) - counts).any():
-        raise ValueError(
-            f"batch has sequences of lengths {reprlib.repr(counts.tolist())} at rows {reprlib.repr(starts.tolist())}; "
-            f"expected them to cover the {len(tokens)} tokens in order"
-        )
+        check_ids(name, ids, self.model_config.vocab_size)
 
 
 def check_model(model: object) -> GDPModel:
@@ -180,14 +209,43 @@ def build_model(
 ) -> GDPModel:
     """A model with random weights, on the current GPU if there is one. The caller's random state is left alone.
 
-    Without `groups` the model belongs to this process alone, and torch.distributed need not be running.
+    Without `groups` the model belongs to this process alone, and torch.distributed need not be running. With them
+    it is this rank's part of the same model, whatever their sizes.
     """
     if not isinstance(config, ModelConfig):
         raise ValueError(f"config is {reprlib.repr(config)}; expected a ModelConfig, such as preset('tiny')")
+    if groups is not None and splits(groups):
+        return split_model(build_model(config, seed), groups) if initialize else _build(config, seed, groups, False)
+    return _build(config, seed, groups, initialize)
+
+
+def split_model(
+    model: GDPModel, groups: ProcessGroupCollection, *, sequence_parallel: bool = False, keep_heads: bool = True
+) -> GDPModel:
+    """This rank's part of a whole `model`, as a copy. Every rank of `groups` calls this with the same weights.
+
+    Draft heads cannot be split, so a model that has any needs `keep_heads=False`.
+    """
+    if check_model(model).is_split:
+        raise ValueError("model is split already; expected a whole one, such as load_checkpoint gives without groups")
+    config = model.model_config if keep_heads else model.model_config.without_drafters()
+    part = _build(config, 0, groups, False, sequence_parallel)
+    part.origin = model.origin
+    copy_shards(model, part)
+    return part
+
+
+def _build(
+    config: ModelConfig,
+    seed: int,
+    groups: ProcessGroupCollection | None,
+    initialize: bool,
+    sequence_parallel: bool = False,
+) -> GDPModel:
     gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
     with distributed(), torch.random.fork_rng(gpus):
         groups = groups or lone_groups()
         (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
         with device:
-            return GDPModel(config, groups, initialize)
+            return GDPModel(config, groups, initialize, sequence_parallel)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
-from ..data.options import TextOptions, require
+from ..data.options import TextOptions, flag, require
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Arguments(TextOptions, _Run):
     micro_batch_size: int | None = None
     """Rows in one pass of one rank."""
     global_batch_size: int | None = None
-    """Rows in a step. Default: one micro-batch a rank."""
+    """Rows in a step. Default: one micro-batch a data-parallel rank."""
 
     lr: float | None = None
     """The peak learning rate."""
@@ -152,17 +152,17 @@ class Arguments(TextOptions, _Run):
     """Blocks that are trained in each row. Default: one for every 8 tokens."""
 
     tensor_model_parallel_size: int = 1
-    """Only 1 is supported."""
+    """Ranks that share each weight and its heads."""
+    sequence_parallel: bool = False
+    """Those ranks share the residual's tokens too."""
     pipeline_model_parallel_size: int = 1
-    """Only 1 is supported."""
+    """Ranks that share the layers."""
     context_parallel_size: int = 1
-    """Only 1 is supported."""
+    """Ranks that share a micro-batch's tokens, and exchange them for heads."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name.endswith("_parallel_size"):
-                require(name, value, value == 1, "1, since only data parallelism is supported")
-            elif type(value) in (int, float) and name in MAY_BE_ZERO:
+            if type(value) in (int, float) and name in MAY_BE_ZERO:
                 require(name, value, 0 <= value < math.inf, "0 or a positive number")
             elif type(value) in (int, float):
                 require(name, value, 0 < value < math.inf, "a positive number")
@@ -197,16 +197,27 @@ class Arguments(TextOptions, _Run):
         require("split", self.split, weights[0] > 0, wanted)
         return [weight / sum(weights) for weight in weights[:2]]
 
-    def schedule(self, ranks: int) -> Schedule:
+    @property
+    def parallel_sizes(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if name.endswith("_parallel_size")}
+
+    def schedule(self, world_size: int) -> Schedule:
+        ranks, left = divmod(world_size, sharing := math.prod(self.parallel_sizes.values()))
+        if left:
+            sizes = " and ".join(f"{flag(name)} is {size}" for name, size in self.parallel_sizes.items() if size > 1)
+            raise ValueError(f"{sizes}, which needs a multiple of {sharing} ranks; torchrun started {world_size}")
         pretrained = DRAFTING if self.drafters else FINE_TUNING
         recipe = pretrained if self.preset_name is None else RECIPES[self.preset_name]
         length, rows = self.seq_length or recipe.seq_length, self.micro_batch_size or recipe.micro_batch_size
         lr, step_rows = self.lr or recipe.lr, self.global_batch_size or rows * ranks
         min_lr = lr / 10 if self.min_lr is None else self.min_lr
         warmup = self.steps // 20 if self.lr_warmup_iters is None else self.lr_warmup_iters
-        multiple = f"a multiple of {rows * ranks}, which is --micro-batch-size times the number of ranks"
+        multiple = f"a multiple of {rows * ranks}, which is --micro-batch-size times the data-parallel ranks"
         require("global_batch_size", step_rows, step_rows % (rows * ranks) == 0, multiple)
         require("seq_length", length, length >= 2, "at least 2")
+        parts = self.context_parallel_size * (self.tensor_model_parallel_size if self.sequence_parallel else 1)
+        wanted = f"it times --micro-batch-size, {rows}, to be a multiple of the {parts} ranks that share the tokens"
+        require("seq_length", length, length * rows % parts == 0, wanted)
         anchors = self.dspark_anchors
         require("dspark_anchors", anchors, (anchors or 0) <= length, f"at most --seq-length, {length}")
         require("min_lr", min_lr, min_lr <= lr, f"at most --lr, {lr}")

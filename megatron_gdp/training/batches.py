@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +24,10 @@ class MicroBatch:
     labels: Tensor  # the same shape
     offsets: Tensor  # [sequences + 1]
     first_row: int = 0  # its place in the order of the data
+
+    def part(self, rank: int, ranks: int) -> "MicroBatch":
+        """A context-parallel rank's tokens, with the offsets of all."""
+        return replace(self, tokens=self.tokens.chunk(ranks, 1)[rank], labels=self.labels.chunk(ranks, 1)[rank])
 
 
 def build_rows(corpus: Corpus, seq_length: int, seed: int, count: int | None) -> GPTDataset:

@@ -39,8 +39,11 @@ def choose_gpu() -> None:
 
 
 @contextlib.contextmanager
-def join_job() -> Iterator[ProcessGroupCollection]:
-    """NCCL on GPUs, or else gloo. The body starts once every rank has come this far."""
+def join_job(**sizes: int) -> Iterator[ProcessGroupCollection]:
+    """NCCL on GPUs, or else gloo. The body starts once every rank has come this far.
+
+    `sizes` are those of Megatron's initialize_model_parallel.
+    """
     # One algorithm fixes the order of a reduction. A job on one machine needs no port that others can reach.
     defaults = {"NCCL_ALGO": "Ring"}
     if _local_ranks() == world_size():
@@ -61,7 +64,7 @@ def join_job() -> Iterator[ProcessGroupCollection]:
         cleanup = stack if world_size() == 1 else contextlib.ExitStack()
         cleanup.callback(dist.destroy_process_group)
         cleanup.callback(parallel_state.destroy_model_parallel)
-        groups = parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+        groups = parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
         dist.barrier()
         yield groups
         cleanup.close()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..data.options import flag
+from ..layers.limits import GROUP_SIZES
 from ..models.checkpoint import DESCRIPTION_FILE, latest_step
 from ..models.files import check_unused, read_object
 from .arguments import Arguments, Schedule
@@ -25,6 +26,9 @@ DECIDING_FLAGS = (
     "pretrained_checkpoint steps seed split lr_decay_style weight_decay adam_beta1 adam_beta2 clip_grad "
     "use_distributed_optimizer mtp_loss_scaling_factor unroll_steps dspark_anchors"
 )
+# These may change, at the price of another order of sums. The values stand in for those that a record lacks.
+RANKS = "the number of ranks"
+LAYOUT = {RANKS: 1, flag("sequence_parallel"): False} | {flag(name): 1 for name in GROUP_SIZES.values()}
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Resumption:
     folder: Path
     record: Record
     in_place: bool
+    moves: list[str]  # how the ranks are laid out otherwise than they were
 
     def check_data(self, data: dict[str, Any], path: Path) -> None:
         if data != self.record.data:
@@ -63,7 +68,8 @@ def settings(arguments: Arguments, schedule: Schedule) -> dict[str, Any]:
     """What decides a run's weights, under the names that a user knows."""
     chosen = {"preset": arguments.preset_name} | {name: getattr(arguments, name) for name in DECIDING_FLAGS.split()}
     chosen["drafters"] = " ".join(sorted(set(arguments.drafters))) or None
-    return {"the number of ranks": world_size()} | {flag(name): v for name, v in (chosen | vars(schedule)).items()}
+    chosen |= arguments.parallel_sizes | {"sequence_parallel": arguments.sequence_parallel}
+    return {RANKS: world_size()} | {flag(name): v for name, v in (chosen | vars(schedule)).items()}
 
 
 def machine() -> str:
@@ -86,18 +92,21 @@ def find_resumption(arguments: Arguments, schedule: Schedule) -> Resumption | No
         return None
     folder = (latest_step(load) or load) if load.is_dir() else load
     record = _read_record(folder)
-    if changes := [
-        f"{name} is {value!r} and was {record.settings.get(name)!r}"
+    before = LAYOUT | record.settings
+    differences = {
+        name: f"{name} is {value!r} and was {before.get(name)!r}"
         for name, value in settings(arguments, schedule).items()
-        if value != record.settings.get(name)
-    ]:
+        if value != before.get(name)
+    }
+    moves = [differences.pop(name) for name in LAYOUT if name in differences]
+    if changes := list(differences.values()):
         raise ValueError(
             f"resuming {folder} would change the run: {', '.join(changes)}; pass what it had, "
             "or begin a new run with --pretrained-checkpoint"
         )
     if record.step == arguments.steps and not in_place:
         raise ValueError(f"--load {load} has finished its run; begin a new one from it with --pretrained-checkpoint")
-    return Resumption(folder, record, in_place)
+    return Resumption(folder, record, in_place, moves)
 
 
 def _read_record(folder: Path) -> Record:

@@ -13,12 +13,15 @@ from megatron.core.datasets.gpt_dataset import GPTDataset
 from ..data.options import require
 from ..models import Tokenizer, save_checkpoint
 from ..models.checkpoint import step_folder
+from ..models.groups import splits
+from ..models.model import split_model
+from ..models.shards import split_settings
 from .arguments import Arguments
 from .batches import build_rows, micro_batches
 from .corpus import Corpus, read_corpus, unigram_entropy
 from .ranks import choose_gpu, join_job, world_size
 from .report import Report
-from .resume import Record, Resumption, claim, find_resumption, machine, settings
+from .resume import RANKS, Record, Resumption, claim, find_resumption, machine, settings
 from .signals import stop_requests
 from .start import choose_start
 from .state import generators, read_state, write_state
@@ -55,7 +58,7 @@ class _Loop:
         arguments, trainer, schedule, report = self.arguments, self.trainer, self.trainer.schedule, self.report
         share = schedule.micro_batch_size, trainer.groups.dp.rank(), trainer.groups.dp.size()
         batches = micro_batches(training, *share, start=done * schedule.global_batch_size)
-        with stop_requests(trainer.model.module.output_weight.device) as requested:
+        with stop_requests(trainer.device) as requested:
             for step in range(done + 1, arguments.steps + 1):
                 began, last = time.perf_counter(), step == arguments.steps
                 result = trainer.step(batches)
@@ -107,6 +110,8 @@ def _open_report(arguments: Arguments, facts: dict[str, Any], resumed: Resumptio
     report.say(f"{resumed.folder} has done {record.step} of {arguments.steps} steps")
     if record.machine != machine() and record.step < arguments.steps:
         report.say(f"it ran with {record.machine}, and this is {machine()}, so bits may differ from an unbroken run's")
+    if resumed.moves and record.step < arguments.steps:
+        report.say(f"{', '.join(resumed.moves)}, so gradients are summed in another order than in an unbroken run")
     return report
 
 
@@ -117,6 +122,7 @@ def train(arguments: Arguments) -> int:
     choose_gpu()
     resumed = find_resumption(arguments, schedule)
     start = choose_start(arguments, resumed.folder if resumed else None)
+    split_settings(start.config, arguments.parallel_sizes, arguments.sequence_parallel)
     longest = start.config.max_position_embeddings or schedule.seq_length
     wanted = f"at most the model's {longest}, or a larger --max-position-embeddings"
     require("seq_length", schedule.seq_length, schedule.seq_length <= longest, wanted)
@@ -130,23 +136,25 @@ def train(arguments: Arguments) -> int:
     validation_rows = None if validation is None else build_rows(validation, schedule.seq_length, arguments.seed, None)
     tokens_a_step, entropy = schedule.global_batch_size * schedule.seq_length, unigram_entropy(counts)
 
-    with join_job() as groups, contextlib.ExitStack() as stack:
-        model = start.build(arguments.seed, groups)
+    with join_job(**arguments.parallel_sizes) as groups, contextlib.ExitStack() as stack:
+        model = start.build(arguments.seed, None if splits(groups) else groups)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        if splits(groups):
+            model = split_model(model, groups, sequence_parallel=arguments.sequence_parallel)
         trainer = Trainer(model, arguments, schedule)
         for generator in generators().values():
             generator.manual_seed(arguments.seed + dist.get_rank())
         done = resumed.record.step if resumed else 0
         if resumed and done < steps:
-            read_state(trainer, resumed.folder, done)
+            read_state(trainer, resumed.folder, done, resumed.record.settings[RANKS] if resumed.moves else None)
         report = None
         if dist.get_rank() == 0:
             stack.enter_context(claim(arguments.out, resumed))
-            parameters = sum(parameter.numel() for parameter in model.parameters())
             facts = {"parameters": parameters, "tokens_per_step": tokens_a_step, "unigram_entropy": entropy}
             report = _open_report(arguments, facts, resumed)
             stack.callback(report.close)
             report.say(
-                f"{parameters:,} parameters on {world_size()} x {model.output_weight.device.type}; "
+                f"{parameters:,} parameters on {world_size()} x {trainer.device.type}; "
                 f"{steps * tokens_a_step / len(training.tokens):.2f} epochs of {len(training.tokens):,} tokens "
                 f"in {len(training.sequence_lengths):,} document(s), unigram entropy {entropy:.3f}"
             )

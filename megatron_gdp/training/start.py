@@ -25,7 +25,7 @@ class Start:
     origin: Origin | None = None
     new_heads: bool = False
 
-    def build(self, seed: int, groups: ProcessGroupCollection) -> GDPModel:
+    def build(self, seed: int, groups: ProcessGroupCollection | None) -> GDPModel:
         """Call this once: it lets go of the loaded weights, before the optimizer needs their memory."""
         model = build_model(self.config, seed, groups, initialize=self.new_heads or not self.weights)
         model.origin = self.origin

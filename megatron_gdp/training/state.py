@@ -4,10 +4,14 @@ Megatron's own optimizer checkpoints pickle objects, and its distributed optimiz
 parameters to share, which each of them then increments.
 """
 
+import contextlib
+import itertools
+import json
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -16,6 +20,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
+from .pieces import Piece, overlap, pieces
 from .trainer import Trainer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -32,7 +37,8 @@ def _file(folder: Path, rank: int) -> Path:
 
 def _optimizer_rank(trainer: Trainer) -> int:
     """Whose file holds this rank's optimizer state: copies of it are stored once."""
-    return dist.get_rank() if trainer.optimizer.config.use_distributed_optimizer else 0
+    sharded = trainer.optimizer.config.use_distributed_optimizer
+    return dist.get_rank() if sharded else dist.get_global_rank(trainer.groups.dp_cp, 0)
 
 
 def _main_weights(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
@@ -57,6 +63,15 @@ def _optimizer_tensors(trainer: Trainer) -> dict[str, Tensor]:
     return tensors
 
 
+def _pieces(trainer: Trainer) -> list[Piece]:
+    [optimizer], model, held = trainer.optimizer.chained_optimizers, trainer.model.module, {}
+    for name, main in _main_weights(trainer):
+        sharded = isinstance(optimizer, DistributedOptimizer)
+        start = optimizer._get_model_param_range_map(model.get_parameter(name))["param"].start if sharded else 0
+        held[name] = range(start, start + main.numel())
+    return list(pieces(model, held))
+
+
 def generators() -> dict[str, torch.Generator]:
     gpu = {"rng.cuda": torch.cuda.default_generators[torch.cuda.current_device()]} if torch.cuda.is_available() else {}
     return {"rng.cpu": torch.default_generator} | gpu
@@ -64,11 +79,14 @@ def generators() -> dict[str, torch.Generator]:
 
 def write_state(trainer: Trainer, folder: Path) -> None:
     tensors = {name: generator.get_state() for name, generator in generators().items()}
+    stored = []
     if _optimizer_rank(trainer) == dist.get_rank():
         tensors |= _optimizer_tensors(trainer)
+        stored = _pieces(trainer)
     path = _file(folder, dist.get_rank())
     try:
-        safetensors.torch.save_file({name: value.detach().cpu() for name, value in tensors.items()}, path)
+        on_host = {name: value.detach().cpu() for name, value in tensors.items()}
+        safetensors.torch.save_file(on_host, path, {"pieces": json.dumps(stored)})
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
     path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves a file to its owner alone
@@ -78,8 +96,11 @@ def write_state(trainer: Trainer, folder: Path) -> None:
 
 
 @torch.no_grad()
-def read_state(trainer: Trainer, folder: Path, step: int) -> None:
-    """Bring a new trainer, whose model has the checkpoint's weights, to where `step` steps left the old one."""
+def read_state(trainer: Trainer, folder: Path, step: int, other_ranks: int | None = None) -> None:
+    """Bring a new trainer, whose model has the checkpoint's weights, to where `step` steps left the old one.
+
+    `other_ranks` is how many ranks that one had, if they were laid out otherwise.
+    """
     adam = trainer.optimizer.optimizer
     for _, main in _main_weights(trainer):
         adam.state[main] = {moment: torch.empty_like(main) for moment in MOMENTS}
@@ -88,18 +109,50 @@ def read_state(trainer: Trainer, folder: Path, step: int) -> None:
     if not isinstance(adam, torch.optim.AdamW):  # the fused optimizers count by group
         for group in adam.param_groups:
             group["step"] = step
-    path = _file(folder, _optimizer_rank(trainer))
+    if other_ranks is None:
+        _read_own(trainer, folder)
+    else:
+        _read_resharded(trainer, folder, other_ranks)
+    trainer.scheduler.step(step)
+
+
+@contextlib.contextmanager
+def _open(folder: Path, rank: int) -> Iterator[Any]:
+    path = _file(folder, rank)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            for name, tensor in _optimizer_tensors(trainer).items():
-                stored = file.get_tensor(name)
-                if stored.shape != tensor.shape:
-                    raise ValueError(f"{name} has shape {list(stored.shape)}; expected {list(tensor.shape)}")
-                tensor.copy_(stored)
-        path = _file(folder, dist.get_rank())
-        with safetensors.safe_open(path, "pt") as file:
-            for name in generators().keys() & file.keys():
-                generators()[name].set_state(file.get_tensor(name).clone())
+            yield file
     except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise ValueError(f"{path} is damaged or missing ({error}); --load an earlier checkpoint") from error
-    trainer.scheduler.step(step)
+
+
+def _read_own(trainer: Trainer, folder: Path) -> None:
+    with _open(folder, _optimizer_rank(trainer)) as file:
+        for name, tensor in _optimizer_tensors(trainer).items():
+            stored = file.get_tensor(name)
+            if stored.shape != tensor.shape:
+                raise ValueError(f"{name} has shape {list(stored.shape)}; expected {list(tensor.shape)}")
+            tensor.copy_(stored)
+    with _open(folder, dist.get_rank()) as file:
+        for name in generators().keys() & file.keys():
+            generators()[name].set_state(file.get_tensor(name).clone())
+
+
+def _read_resharded(trainer: Trainer, folder: Path, ranks: int) -> None:
+    """Random state belongs to a rank, so it starts afresh. No step draws from it."""
+    tensors = {name: tensor.view(-1).fill_(torch.nan) for name, tensor in _optimizer_tensors(trainer).items()}
+    wanted: dict[str, list[Piece]] = {}
+    for piece in _pieces(trainer):
+        wanted.setdefault(piece.key, []).append(piece)
+    for rank in range(ranks):
+        with _open(folder, rank) as file:
+            listed = (file.metadata() or {}).get("pieces")
+            for source in itertools.starmap(Piece, json.loads(listed or "[]")):
+                for target, kind in itertools.product(wanted.get(source.key, ()), ("main", *MOMENTS)):
+                    if common := overlap(target, source):
+                        stored = file.get_tensor(f"{kind}.{source.name}").view(-1)
+                        tensors[f"{kind}.{target.name}"][common[0]].copy_(stored[common[1]])
+        if listed is None:
+            raise ValueError(f"{folder} is from before runs could change their ranks; resume it on {ranks} first")
+    if lacking := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
+        raise ValueError(f"the training state in {folder} lacks a part of {lacking[0]}; --load an earlier checkpoint")

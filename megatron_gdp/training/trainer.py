@@ -11,6 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from ..models import GDPModel
@@ -40,6 +41,7 @@ def _figures(sums: Tensor) -> dict[str, list[float]]:
 class Trainer:
     def __init__(self, model: GDPModel, arguments: Arguments, schedule: Schedule) -> None:
         config, self.groups = model.config, model.pg_collection
+        self.device, self.is_split = next(model.parameters()).device, model.is_split
         self.schedule, self.objective = schedule, Objective(model, arguments, schedule.seq_length)
         # Gradients are sums, divided once by the targets of the whole step, however rows fall on ranks.
         config.calculate_per_token_loss = True
@@ -47,10 +49,13 @@ class Trainer:
         ranks = self.groups.dp.size()
         sharded = arguments.use_distributed_optimizer
         buffers = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=ranks > 1, use_distributed_optimizer=sharded
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=self.groups.dp_cp.size() > 1,
+            use_distributed_optimizer=sharded,
         )
         self.model = DistributedDataParallel(config, buffers, model, pg_collection=self.groups)
         config.no_sync_func = self.model.no_sync
+        self.pipeline = P2PCommunicator(self.groups.pp, config) if self.groups.pp.size() > 1 else None
         self.rows_a_pass = schedule.micro_batch_size * ranks
         adam = OptimizerConfig(
             lr=schedule.lr,
@@ -99,20 +104,28 @@ class Trainer:
     def check_weights(self) -> None:
         """An update may overflow although its loss and gradient were finite."""
         largest = torch.stack([weight.abs().max().float() for weight in self.model.parameters()]).max()
+        if self.is_split:
+            largest = largest.nan_to_num(math.inf, math.inf)  # a reduction may drop a NaN
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
         self._check_finite("largest weight", float(largest))
 
     def _forward(
         self, batches: Iterator[MicroBatch], model: DistributedDataParallel
-    ) -> tuple[Tensor, Callable[[Tensor], object]]:
+    ) -> tuple[Tensor, Callable[[Tensor], object] | None]:
         """Megatron wants a tensor, and a function from it to a sum, its number of targets, and what to report."""
-        batch, device = next(batches), model.module.output_weight.device
+        batch, device, cp = next(batches), self.device, self.groups.cp
+        if cp.size() > 1:
+            batch = batch.part(cp.rank(), cp.size())
         labels = batch.labels.to(device)
         targets = (labels != IGNORED_TARGET).sum(dtype=torch.int32)
         if self.objective.heads:
             total, loss, scores = self.objective(batch)
         else:
             packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.offsets)
-            total = loss = model(batch.tokens.to(device), labels=labels, packed_seq_params=packing).sum()
+            output = model(batch.tokens.to(device), labels=labels, packed_seq_params=packing)
+            if not model.module.post_process:
+                return output, None
+            total = loss = output.sum()
             scores = {}
         sums = scores | {"model": torch.stack([loss.double(), targets.double()])}
         return total, lambda total: (total, targets, {name: part.detach().double() for name, part in sums.items()})
@@ -124,13 +137,18 @@ class Trainer:
             data_iterator=batches,
             model=self.model,
             num_microbatches=math.ceil(rows / self.rows_a_pass),
-            seq_length=self.schedule.seq_length,
-            micro_batch_size=self.schedule.micro_batch_size,
+            seq_length=self.schedule.seq_length * self.schedule.micro_batch_size,  # the rows are packed into one
+            micro_batch_size=1,
             forward_only=forward_only,
+            p2p_communicator=self.pipeline,
             pg_collection=self.groups,
         )
+        # Only a pipeline's last stage has any.
+        sums = sums or [{"model": torch.zeros(2, dtype=torch.float64, device=self.device)}]
         totals = torch.stack([torch.cat([part.flatten() for part in passed.values()]) for passed in sums]).sum(0)
-        dist.all_reduce(totals, group=self.groups.dp)
+        dist.all_reduce(totals, group=self.groups.dp_cp)
+        if self.groups.pp.size() > 1:
+            dist.all_reduce(totals, group=self.groups.pp)
         parts = totals.cpu().split([part.numel() for part in sums[0].values()])
         named = {name: part.view_as(like) for (name, like), part in zip(sums[0].items(), parts, strict=True)}
         loss, targets = named.pop("model").tolist()

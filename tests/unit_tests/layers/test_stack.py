@@ -169,7 +169,7 @@ def test_initialisation_is_megatrons_and_decays_stay_fp32(groups):
         ({"tensor_model_parallel_size": 2, "num_attention_heads": 2}, "tensor_model_parallel_size=2"),
         ({"context_parallel_size": 2}, "context_parallel_size=2"),
         ({"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.bfloat16}, "pipeline_model_parallel_size=2"),
-        ({"recompute_granularity": "selective", "recompute_modules": ["gdp_qkv"]}, "gdp_qkv"),
+        ({"recompute_granularity": "selective", "recompute_modules": ["mlp"]}, "'mlp' in recompute_modules"),
         ({"mamba_num_heads": None}, "mamba_num_heads"),
         ({"pattern": "M-MG"}, "'G'"),
         ({"pattern": "M-*-", "window_size": (64, 0)}, "window_size"),
@@ -185,8 +185,23 @@ def test_what_cannot_be_honoured_is_refused_by_name(groups, overrides, name):
         stock_model(groups, **overrides)
 
 
-def test_a_parallel_group_is_refused_whatever_the_configuration_says(groups):
-    with pytest.raises(ValueError, match="tensor_model_parallel_size=2"):
+@pytest.mark.parametrize("names", [["gdp_qkv"], ["gdp_in_proj", "gdp_qkv"]])
+def test_selective_recompute_keeps_less_and_changes_no_bit(groups, device, names):
+    plain = stock_model(groups, "M").decoder
+    frugal = stock_model(groups, "M", recompute_granularity="selective", recompute_modules=names).decoder
+    frugal.load_state_dict(plain.state_dict())
+    x, kept, results = hidden(device, 20, 2).requires_grad_(), {plain: [], frugal: []}, []
+    for stack, saved in kept.items():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+            y = stack(x, None)
+        results.append([y, *torch.autograd.grad(y.float().square().sum(), [x, *stack.parameters()])])
+    assert all(map(torch.equal, *results)) and len(kept[frugal]) < len(kept[plain])
+    projected = (40, frugal.layers[0].mixer.shape.projection_width)
+    assert any(tensor.shape == projected for tensor in kept[frugal]) == ("gdp_in_proj" not in names)
+
+
+def test_a_group_of_another_size_than_the_configuration_says_is_refused(groups):
+    with pytest.raises(ValueError, match="tensor_model_parallel_size=1 with a tp group of 2"):
         GDPMixer(config(), 16, 1, ProcessGroupCollection(tp=mock.Mock(size=lambda: 2)))
 
 

@@ -132,7 +132,7 @@ def test_a_flag_that_would_change_the_run_is_named(halfway, capsys, change):
     assert f"{change.split()[0]} is " in refusal(halfway, capsys, "--load", halfway.out, *change.split())
 
 
-def test_other_data_other_ranks_and_a_second_process_are_refused(halfway, text, tmp_path, capsys, monkeypatch):
+def test_other_data_another_global_batch_and_a_second_process_are_refused(halfway, text, tmp_path, capsys, monkeypatch):
     assert f"--load {halfway.out}" in refusal(halfway, capsys)
     load = ["--load", halfway.out]
     (tmp_path / "edited.txt").write_bytes(text.read_bytes().replace(b"the", b"teh", 1))
@@ -143,7 +143,7 @@ def test_other_data_other_ranks_and_a_second_process_are_refused(halfway, text, 
         (tmp_path / "aside").rename(halfway.out / "iter_0000005")
         assert "in use by another run" in refusal(halfway, capsys, *load)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "the number of ranks is 2 and was 1" in refusal(halfway, capsys, *load)
+    assert "--global-batch-size is 8 and was 4" in refusal(halfway, capsys, *load)
 
 
 @pytest.mark.parametrize("name", ["training_state_0.safetensors", "training_state.json"])
