@@ -141,18 +141,27 @@ class Serve(ServerOptions, ModelOptions):
 
 @dataclass(frozen=True)
 class Convert:
-    """Turn a Hugging Face model into a megatron-gdp checkpoint, or the reverse."""
+    """Turn a Hugging Face or Megatron-LM model into a megatron-gdp checkpoint, or the reverse.
+
+    Weights, configuration and a Hugging Face tokenizer carry over. Optimizer state does not.
+    """
 
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
-    """A Hugging Face folder or name, a checkpoint, or the --out folder of a training run."""
+    """A Hugging Face folder or name, our checkpoint or Megatron-LM's, or the folder of a training run."""
     target: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="TARGET")]
-    """A new or empty folder, which gets the other format."""
+    """A new or empty folder."""
+    to: Literal["megatron-gdp", "huggingface", "megatron-lm", "megatron-lm-local"] | None = None
+    """The format to write. Default: huggingface from a megatron-gdp checkpoint, and megatron-gdp from any other."""
 
     def run(self) -> int:
-        from .models import convert_checkpoint
+        from .models.checkpoint import FLAGS_FILE, checkpoint_format, convert_checkpoint
 
-        written = convert_checkpoint(self.source, self.target)
+        written = convert_checkpoint(self.source, self.target, self.to)
         print(f"Wrote the {written} checkpoint {self.target}")
+        if checkpoint_format(self.source) == "megatron-lm":
+            print("It holds the model of Megatron-LM's checkpoint, without the state of its optimizer and its run")
+        if written == "Megatron-LM":
+            print(f"Load it with --pretrained-checkpoint {self.target} and the flags in its {FLAGS_FILE}")
         return 0
 
 

@@ -1,9 +1,9 @@
 """Configuration, presets, building, checkpoints and tokenizers."""
 
-from .checkpoint import convert_checkpoint, load_checkpoint, save_checkpoint
+from .checkpoint import convert_checkpoint, load_checkpoint, save_checkpoint, save_megatron
 from .config import ModelConfig
 from .huggingface import save_huggingface
-from .model import GDPModel, build_model
+from .model import GDPModel, build_model, split_model
 from .presets import PRESETS, preset
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, TextStream, Tokenizer
 
@@ -21,4 +21,6 @@ __all__ = [
     "preset",
     "save_checkpoint",
     "save_huggingface",
+    "save_megatron",
+    "split_model",
 ]

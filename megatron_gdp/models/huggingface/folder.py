@@ -10,7 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from ..config import DTYPES
 from ..files import json_text, parse_object, read_object, staged
 from ..hub import Source
-from ..model import GDPModel, Origin, build_model, check_model
+from ..model import GDPModel, Origin, build_model
 from ..tokenizer import (
     COMPANION_FILES,
     GENERATION_FILE,
@@ -22,6 +22,7 @@ from ..tokenizer import (
     describe_tokenizer,
     end_ids,
 )
+from ..weight_files import check_whole
 from .architectures import ARCHITECTURES
 from .settings import MTP_DEPTHS, names_mtp, read_settings, text_settings, write_settings
 from .weight_files import INDEX_FILE, fetch_weights, holds_mtp, read_weights, write_weights
@@ -82,7 +83,7 @@ def _tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, str]:
 
 def save_huggingface(model: GDPModel, tokenizer: Tokenizer | None, folder: str | os.PathLike[str]) -> None:
     """Write `folder` for transformers, whole or not at all. Under torch.distributed every rank calls this."""
-    whole, origin = check_model(model).model_config, model.origin
+    whole, origin = check_whole(model).model_config, model.origin
     config = whole.without_drafters()
     if origin is not None and read_settings(origin.settings) == config:
         dtypes = {key: config.dtype for key in ("dtype", "torch_dtype") if key in origin.settings}

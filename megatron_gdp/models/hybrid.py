@@ -1,0 +1,122 @@
+"""Megatron's own hybrid stack, with our mixer in its `M` layers: `--spec megatron_gdp.models.hybrid NAME`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from megatron.core.extensions.transformer_engine import HAVE_TE, TENorm
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import multi_token_prediction as mtp
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import (
+    MoETransformerLayer,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
+from torch import Tensor, nn
+
+from ..layers.weights import new_norm_weight
+from ..ops.norm import rms_norm
+from ..specs import get_gdp_mixer_spec
+from .weight_files import TE_KEYS
+
+
+class Norm(nn.Module):
+    """Our RMSNorm, or Megatron's norm of any other kind.
+
+    A norm is given no process group. This one has no sharded_state_dict, so its layer saves it with its own groups.
+    """
+
+    def __new__(cls, config: TransformerConfig | None = None, *args: Any, **kwargs: Any) -> Any:
+        if config is None or config.normalization == "RMSNorm":  # copying passes no arguments
+            return super().__new__(cls)
+        return (TENorm if HAVE_TE else WrappedTorchNorm)(config, *args, **kwargs)
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
+        self.weight = new_norm_weight(config, hidden_size, None, self.zero_centered)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # x is in fp32 under fp32_residual_connection.
+        return rms_norm(x.to(self.weight.dtype), self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class LocalAttention(SelfAttention):
+    """Megatron would take the norms of qk_layernorm from Transformer Engine, and refuses them in a spec without it."""
+
+    def __init__(self, config: TransformerConfig, submodules: SelfAttentionSubmodules, **placement: object) -> None:
+        if config.qk_layernorm and not config.qk_l2_norm:
+            submodules = dataclasses.replace(submodules, q_layernorm=Norm, k_layernorm=Norm)
+        super().__init__(config, submodules, **placement)
+
+
+def _stored_as_te(norm: str) -> dict[str, str]:
+    return {norm: TE_KEYS[norm]}
+
+
+def _local_mtp() -> ModuleSpec:
+    projections = dict.fromkeys(("eh_proj", "e_proj", "h_proj"), ColumnParallelLinear)
+    parts = mtp.MultiTokenPredictionLayerSubmodules(enorm=Norm, hnorm=Norm, layer_norm=Norm, **projections)
+    depth = ModuleSpec(mtp.MultiTokenPredictionLayer, submodules=parts)
+    return ModuleSpec(mtp.MultiTokenPredictionBlock, submodules=mtp.MultiTokenPredictionBlockSubmodules([depth]))
+
+
+def _local_layers() -> HybridStackSubmodules:
+    """Megatron's attention, MLP and MoE layers without Transformer Engine, for which it has no hybrid spec."""
+    column, row = ColumnParallelLinear, RowParallelLinear
+    attention = TransformerLayerSubmodules(
+        input_layernorm=Norm,
+        self_attention=ModuleSpec(
+            LocalAttention,
+            params={"attn_mask_type": AttnMaskType.causal},
+            submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=DotProductAttention, linear_proj=row),
+        ),
+        self_attn_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map=_stored_as_te("input_layernorm."),
+    )
+    feed_forward = functools.partial(TransformerLayerSubmodules, pre_mlp_layernorm=Norm, mlp_bda=get_bias_dropout_add)
+    mlp = feed_forward(
+        mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
+        sharded_state_dict_keys_map=_stored_as_te("pre_mlp_layernorm."),
+    )
+    # The number of experts comes from the configuration; this one only says that there are some.
+    moe = feed_forward(mlp=get_moe_module_spec(use_te=False, num_experts=1, moe_grouped_gemm=False))
+    return HybridStackSubmodules(
+        attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
+        mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
+        moe_layer=ModuleSpec(MoETransformerLayer, submodules=moe),
+        mtp_block_spec=_local_mtp(),
+        final_norm=Norm,
+    )
+
+
+def get_gdp_hybrid_stack_spec(use_te: bool = HAVE_TE, **mixer_options: bool | float) -> ModuleSpec:
+    """Megatron's gated_delta_product_stack_spec with our mixer. `mixer_options` are those of get_gdp_mixer_spec."""
+    if use_te and not HAVE_TE:
+        raise ValueError("use_te is True, and Transformer Engine is not installed; install it, or pass False")
+    mixer = MambaLayerSubmodules(
+        norm=Norm,
+        mixer=get_gdp_mixer_spec(**mixer_options),
+        mamba_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map=_stored_as_te("norm."),
+    )
+    others = gated_delta_product_stack_spec.submodules if use_te else _local_layers()
+    layers = dataclasses.replace(others, mamba_layer=ModuleSpec(MambaLayer, submodules=mixer))
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+gdp_hybrid_stack_spec = get_gdp_hybrid_stack_spec()
+gdp_local_stack_spec = get_gdp_hybrid_stack_spec(use_te=False)
