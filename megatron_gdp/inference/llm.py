@@ -17,6 +17,7 @@ from . import arguments, checks, scoring
 from .context import MAX_CONTEXT, DynamicInferenceContext
 from .drafters import Drafter
 from .engine import Engine
+from .peers import SharedSeeds, SharedWatch, tensor_parallel
 from .request import Completion, Delta
 from .samples import Request
 from .sampling_params import SamplingParams
@@ -46,6 +47,7 @@ class LLM:
     cuda_graphs: pad steps to a few shapes and replay each from a CUDA graph. A CPU runs the padded steps as they are.
     memory_fraction: the most of the free memory that slots, pages and snapshots take.
     kv_cache_tokens, state_snapshots: the size of the page pool and of the snapshot pool, in place of their share.
+    tensor_model_parallel_size: ranks that share the weights under torchrun. Each must make the same calls.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class LLM:
         memory_fraction: float = 0.3,
         kv_cache_tokens: int | None = None,
         state_snapshots: int | None = None,
+        tensor_model_parallel_size: int | None = None,
     ) -> None:
         drafting = DraftOptions.checked(drafter, num_speculative_tokens, draft_topk, adaptive_drafts)
         drafts = drafting.count
@@ -84,6 +87,8 @@ class LLM:
 
         with torch.inference_mode(False):  # weights loaded in that mode could not be scored with gradients
             self.model, own_tokenizer = arguments.open_model(model)
+            self.model = tensor_parallel(self.model, tensor_model_parallel_size, drafter in DRAFTERS)
+        self._seeds = SharedSeeds(self.model) if self.model.is_split else None
         self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
         speculation = drafting.bind(self.model)
         max_context = arguments.context_length(self.model, max_context)
@@ -109,6 +114,8 @@ class LLM:
             draft_layers=speculation.layers,
         )
         self._engine = Engine(self.model, self.context, speculation, self._budget, cuda_graphs, prefix_caching)
+        if self.model.is_split:
+            self._engine.weights = SharedWatch(self.model)
         self._added: dict[int, Request] = {}
         self._outbox: deque[Delta] = deque()
         self._ids = itertools.count()
@@ -240,6 +247,8 @@ class LLM:
     def _request(self, index: int, name: str, prompt: object, params: object, outbox: deque[Delta]) -> Request:
         token_ids = arguments.encode(name, prompt, self.tokenizer, self.context.vocab_size)
         checked = arguments.check_request(name, len(token_ids), params, self.context, self.tokenizer)
+        if self._seeds:
+            checked = self._seeds.fill(checked)
         return Request(index, token_ids, checked, self.context.max_context, self.tokenizer, outbox)
 
 

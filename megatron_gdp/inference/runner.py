@@ -15,7 +15,7 @@ from .transfer import upload
 
 
 class GraphRunner:
-    """A bucket is captured when a step first needs it. On a CPU the same padded steps run, without a graph."""
+    """A bucket is captured when a step first needs it. A CPU or a split model runs the padded steps as they are."""
 
     def __init__(
         self, model: GDPModel, context: DynamicInferenceContext, speculation: Speculation, max_rows: int, graphs: bool
@@ -25,7 +25,8 @@ class GraphRunner:
         self._widths = widths(context.max_step) if speculation.adaptive else []
         self._graphs: dict[tuple[Shape, Extras, int], tuple[torch.cuda.CUDAGraph, Results]] = {}
         # One stream for every capture, since the allocator reuses memory only within a stream.
-        self._capture_stream = torch.cuda.Stream(context.device) if graphs and context.device.type == "cuda" else None
+        captures = graphs and context.device.type == "cuda" and not model.is_split
+        self._capture_stream = torch.cuda.Stream(context.device) if captures else None
         self._planned: tuple[list[tuple[int, int]], Shape] | None = None
 
     def drop_graphs(self) -> None:

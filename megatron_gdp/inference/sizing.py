@@ -10,6 +10,7 @@ from ..ops.attention import PAGE_TOKENS
 from ..ops.sequences import Field, Setting
 from .context import Pools, cache_templates
 from .pages import pages_for
+from .peers import least
 from .speculation import Speculation
 
 CPU_MEMORY = 4 * 2**30  # what counts as free without a GPU
@@ -31,7 +32,7 @@ def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -
         widest += config.mhc_num_residual_streams * config.hidden_size // 2
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
     partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)
-    logits = len(model.output_weight) * 12
+    logits = config.padded_vocab_size * 12
     return 2 * max_rows * widest * 12, 2 * max_step * (2 * partial_sums + logits)
 
 
@@ -55,7 +56,7 @@ def size_pools(
     slot = state + 4 * (
         max_context + max_pages + 2 * len(Field) + len(Setting) + 3 * (max_step - 1) * bool(speculation.learned)
     )
-    slots, free = max_requests, free_memory(device)
+    slots, free = max_requests, least(model, free_memory(device))
     usable = free
     if device.type == "cuda":
         activations, scratch = _step_bytes(model, max_pages, max_step, max_rows)

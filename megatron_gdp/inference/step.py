@@ -8,7 +8,6 @@ from torch import Tensor
 from ..models import GDPModel
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.drafting import Ahead, follow_step, recall_drafts, share_rows
-from ..ops.gemm import linear
 from ..ops.logprobs import rank_logits
 from ..ops.sampling import sample
 from ..ops.sequences import Field, Layout, Plan, commit_step, commit_tree, lay_out_step, lay_out_tree, penalize_step
@@ -71,11 +70,10 @@ class DeviceStep:
         return lay_out_step(*step, drafts, parents)
 
     def _logits(self, hidden: Tensor, layout: Layout, has_prefill: bool) -> Tensor:
-        weight = self._model.output_weight
         if has_prefill:
-            return linear(hidden.index_select(0, layout.head_rows), weight)
+            return self._model.logits(hidden.index_select(0, layout.head_rows))
         # The rows already are the head's, unless they were shared out by confidence.
-        logits = linear(hidden, weight)
+        logits = self._model.logits(hidden)
         return logits if len(logits) == len(layout.head_rows) else logits.index_select(0, layout.head_rows)
 
     def _pick(self, logits: Tensor, layout: Layout, extras: Extras) -> tuple[Tensor, Tensor | None]:
