@@ -47,6 +47,7 @@ CONFIG = ModelConfig(
 )  # fmt: skip
 STORED_ARGUMENTS = Namespace(
     **vars(CONFIG), bf16=True, untie_embeddings_and_output_weights=True, tokenizer_type="NullTokenizer",
+    normalization="RMSNorm", swiglu=True,
     spec=["megatron.core.models.hybrid.hybrid_layer_specs", "gated_delta_product_stack_spec"],
 )  # fmt: skip
 ROWS, WINDOW = 4, 20
@@ -144,14 +145,15 @@ def train(model: HybridModel, batches: Tensor) -> Tensor:
     adam, losses = torch.optim.AdamW(mains, betas=(0.9, 0.95)), []
     for step, rows in enumerate(batches):
         adam.param_groups[0]["lr"] = 1e-3 * min((step + 1) / WINDOW, 1.0)
-        losses.append(loss(model, rows))
-        for main, gradient in zip(mains, torch.autograd.grad(losses[-1], weights), strict=True):
+        value = loss(model, rows)
+        losses.append(value.item())
+        for main, gradient in zip(mains, torch.autograd.grad(value, weights), strict=True):
             main.grad = gradient.float()
         nn.utils.clip_grad_norm_(mains, 1.0)
         adam.step()
         with torch.no_grad():
             torch._foreach_copy_(weights, mains)
-    return torch.stack(losses).detach().cpu()
+    return torch.tensor(losses)
 
 
 def run(theirs: HybridModel, batches: Tensor, folder: Path) -> bool:

@@ -5,13 +5,10 @@ import functools
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import HAVE_TE, TENorm
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
-from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
-from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer import multi_token_prediction as mtp
@@ -20,17 +17,14 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_layer import (
-    MoETransformerLayer,
-    TransformerLayer,
-    TransformerLayerSubmodules,
-)
 from torch import Tensor, nn
 
 from ..layers.weights import new_norm_weight
 from ..ops.norm import rms_norm
 from ..specs import get_gdp_mixer_spec
 from .weight_files import TE_KEYS
+
+MEGATRON = gated_delta_product_stack_spec.submodules
 
 
 class Norm(nn.Module):
@@ -63,10 +57,6 @@ class LocalAttention(SelfAttention):
         super().__init__(config, submodules, **placement)
 
 
-def _stored_as_te(norm: str) -> dict[str, str]:
-    return {norm: TE_KEYS[norm]}
-
-
 def _local_mtp() -> ModuleSpec:
     projections = dict.fromkeys(("eh_proj", "e_proj", "h_proj"), ColumnParallelLinear)
     parts = mtp.MultiTokenPredictionLayerSubmodules(enorm=Norm, hnorm=Norm, layer_norm=Norm, **projections)
@@ -74,30 +64,29 @@ def _local_mtp() -> ModuleSpec:
     return ModuleSpec(mtp.MultiTokenPredictionBlock, submodules=mtp.MultiTokenPredictionBlockSubmodules([depth]))
 
 
+def _changed(layer: ModuleSpec, **parts: object) -> ModuleSpec:
+    """One of Megatron's layers with other parts. An input norm among them is stored where TE's layers keep it."""
+    # They too keep an MoE layer's norm by itself.
+    keys = {norm: fused for norm, fused in TE_KEYS.items() if norm[:-1] in parts and layer is not MEGATRON.moe_layer}
+    submodules = dataclasses.replace(layer.submodules, **parts, sharded_state_dict_keys_map=keys)
+    return dataclasses.replace(layer, submodules=submodules)
+
+
 def _local_layers() -> HybridStackSubmodules:
     """Megatron's attention, MLP and MoE layers without Transformer Engine, for which it has no hybrid spec."""
     column, row = ColumnParallelLinear, RowParallelLinear
-    attention = TransformerLayerSubmodules(
-        input_layernorm=Norm,
-        self_attention=ModuleSpec(
-            LocalAttention,
-            params={"attn_mask_type": AttnMaskType.causal},
-            submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=DotProductAttention, linear_proj=row),
-        ),
-        self_attn_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map=_stored_as_te("input_layernorm."),
+    attention = ModuleSpec(
+        LocalAttention,
+        params={"attn_mask_type": AttnMaskType.causal},
+        submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=DotProductAttention, linear_proj=row),
     )
-    feed_forward = functools.partial(TransformerLayerSubmodules, pre_mlp_layernorm=Norm, mlp_bda=get_bias_dropout_add)
-    mlp = feed_forward(
-        mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
-        sharded_state_dict_keys_map=_stored_as_te("pre_mlp_layernorm."),
-    )
+    mlp = functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
     # The number of experts comes from the configuration; this one only says that there are some.
-    moe = feed_forward(mlp=get_moe_module_spec(use_te=False, num_experts=1, moe_grouped_gemm=False))
+    moe = get_moe_module_spec(use_te=False, num_experts=1, moe_grouped_gemm=False)
     return HybridStackSubmodules(
-        attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
-        mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
-        moe_layer=ModuleSpec(MoETransformerLayer, submodules=moe),
+        attention_layer=_changed(MEGATRON.attention_layer, input_layernorm=Norm, self_attention=attention),
+        mlp_layer=_changed(MEGATRON.mlp_layer, pre_mlp_layernorm=Norm, mlp=mlp),
+        moe_layer=_changed(MEGATRON.moe_layer, pre_mlp_layernorm=Norm, mlp=moe),
         mtp_block_spec=_local_mtp(),
         final_norm=Norm,
     )
@@ -107,14 +96,8 @@ def get_gdp_hybrid_stack_spec(use_te: bool = HAVE_TE, **mixer_options: bool | fl
     """Megatron's gated_delta_product_stack_spec with our mixer. `mixer_options` are those of get_gdp_mixer_spec."""
     if use_te and not HAVE_TE:
         raise ValueError("use_te is True, and Transformer Engine is not installed; install it, or pass False")
-    mixer = MambaLayerSubmodules(
-        norm=Norm,
-        mixer=get_gdp_mixer_spec(**mixer_options),
-        mamba_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map=_stored_as_te("norm."),
-    )
-    others = gated_delta_product_stack_spec.submodules if use_te else _local_layers()
-    layers = dataclasses.replace(others, mamba_layer=ModuleSpec(MambaLayer, submodules=mixer))
+    mixer = _changed(MEGATRON.mamba_layer, norm=Norm, mixer=get_gdp_mixer_spec(**mixer_options))
+    layers = dataclasses.replace(MEGATRON if use_te else _local_layers(), mamba_layer=mixer)
     return ModuleSpec(HybridStack, submodules=layers)
 
 

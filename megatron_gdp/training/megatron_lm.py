@@ -45,7 +45,7 @@ def _set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None
 
 @contextlib.contextmanager
 def _pretrain_on_cpu() -> Iterator[None]:
-    join = dist.init_process_group
+    join: Any = dist.init_process_group
     torch_on_cpu = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
     with (
         cpu_as_cuda(),
@@ -63,7 +63,7 @@ def _pretrain_on_cpu() -> Iterator[None]:
             stream=lambda _: contextlib.nullcontext(),
             current_stream=_Stream,
         ),
-        mock.patch.multiple(torch, **{name: _on_cpu(getattr(torch, name)) for name in ("empty", "ones", "full")}),
+        mock.patch.multiple(torch, empty=_on_cpu(torch.empty), ones=_on_cpu(torch.ones), full=_on_cpu(torch.full)),
         mock.patch.multiple(random, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state),
         mock.patch.object(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         mock.patch.object(random, "logging"),  # it warns that the two generators, here one, move together

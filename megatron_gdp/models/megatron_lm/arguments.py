@@ -100,12 +100,11 @@ def config_from_arguments(args: Mapping[str, Any], vocab_size: int) -> ModelConf
     kinds = _kinds(pattern)
     wanted = {name: value for kind in kinds for name, value in IMPLEMENTED.get(kind, {}).items()}
     wanted |= IMPLEMENTED_MHC if args.get("enable_mhc_connections") else {}
-    if refused := [
-        name for name, value in wanted.items() if (args.get(name) or None) != (value or None) and name in args
-    ]:
-        listed = ", ".join(f"{name}={args[name]!r} (expected {wanted[name]!r})" for name in refused)
+    if refused := [name for name, value in wanted.items() if (args.get(name) or None) != (value or None)]:
+        listed = ", ".join(f"{name}={args.get(name)!r} (expected {wanted[name]!r})" for name in refused)
         raise ValueError(f"it was trained with {listed}, which megatron-gdp does not implement")
-    fields = {name: args[name] for kind in kinds for name in SHARED[kind] if args.get(name) is not None}
+    fields: dict[str, Any] = {"hidden_size": None}
+    fields |= {name: args[name] for kind in kinds for name in SHARED[kind] if args.get(name) is not None}
     if "*" in kinds and not args.get("group_query_attention"):
         fields["num_query_groups"] = args.get("num_attention_heads")
     if "*" not in kinds and fields.get("position_embedding_type") in ("rope", "yarn"):
@@ -115,7 +114,7 @@ def config_from_arguments(args: Mapping[str, Any], vocab_size: int) -> ModelConf
     config = ModelConfig(
         pattern,
         vocab_size,
-        **{"hidden_size": None} | fields,
+        **fields,
         share_embeddings_and_output_weights=not args.get("untie_embeddings_and_output_weights"),
         dtype="float16" if args.get("fp16") else "bfloat16",
     )

@@ -36,7 +36,7 @@ def describe_megatron(folder: Path) -> tuple[ModelConfig, Tokenizer | None]:
     tokenizer = _tokenizer(folder, args)
     # Megatron keeps the size of a real tokenizer only with its padding, and any other --vocab-size is ignored.
     given = args.get("vocab_size") if args.get("tokenizer_type") == "NullTokenizer" else None
-    size = tokenizer.vocab_size if tokenizer else given or args.get("padded_vocab_size") or args.get("vocab_size")
+    size: Any = tokenizer.vocab_size if tokenizer else given or args.get("padded_vocab_size") or args.get("vocab_size")
     return config_from_arguments(args, size), tokenizer
 
 

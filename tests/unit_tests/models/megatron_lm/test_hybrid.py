@@ -141,7 +141,8 @@ def test_checkpoints_go_both_ways_with_megatrons_mixer(their_mixer, tmp_path, la
         theirs = scrambled(hybrid(config, spec))
     assert any(isinstance(module, their_mixer.GatedDeltaProductMixer) for module in theirs.modules())
     args = Namespace(**vars(config), spec=SPEC, bf16=True, tokenizer_type="NullTokenizer", group_query_attention=True)
-    args.untie_embeddings_and_output_weights = True
+    vars(args).update(untie_embeddings_and_output_weights=True, normalization="RMSNorm", swiglu=True)
+    vars(args).update(softmax_type="vanilla", mhc_norm_eps_inside_sqrt=True, mhc_keep_mappings_in_fp32=True)
     dist_checkpointing.save(sharded(theirs) | {"args": args}, str(tmp_path))
     ours, _ = load_checkpoint(tmp_path)
     assert ours.model_config == config

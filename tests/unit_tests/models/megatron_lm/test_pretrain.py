@@ -86,6 +86,9 @@ def test_a_packed_moe_run_learns_and_resumes_to_the_same_weights(pretrain, tmp_p
     assert pretrain(*flags, *resumed) == losses[2:]
     first, second = (load_tensor(tmp_path / run / "iter_0000004") for run in ("whole", "resumed"))
     assert torch.equal(first, second)
+    assert (
+        "decoder.layers.1.pre_mlp_layernorm.weight" in read_index(tmp_path / "whole/iter_0000004").state_dict_metadata
+    )
     with pytest.raises(ValueError, match="'E' .MoE."):
         load_checkpoint(tmp_path / "whole")
 
@@ -167,6 +170,18 @@ def test_what_is_lost_or_assumed_is_said(copy, changes, message):
     with pytest.warns(UserWarning, match=message):
         model, tokenizer = load_checkpoint(copy)
     assert model.model_config == CONFIG and tokenizer is None
+
+
+def test_arguments_in_an_older_common_pt_are_found(copy):
+    change_state(copy)
+    torch.save(torch.load(copy / "state", weights_only=True)[0], copy / "common.pt")
+    index = read_index(copy)
+    index.storage_data = {key: place for key, place in index.storage_data.items() if place.relative_path != "state"}
+    (copy / ".metadata").write_bytes(pickle.dumps(index))
+    assert load_checkpoint(copy)[0].model_config == CONFIG
+    (copy / "common.pt").unlink()
+    with pytest.raises(ValueError, match="neither Megatron-LM's arguments nor a megatron_gdp.json"):
+        load_checkpoint(copy)
 
 
 def test_stored_arguments_run_no_code(copy, tmp_path):
