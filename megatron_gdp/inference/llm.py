@@ -17,7 +17,7 @@ from . import arguments, checks, scoring
 from .context import MAX_CONTEXT, DynamicInferenceContext
 from .drafters import Drafter
 from .engine import Engine
-from .peers import SharedSeeds, SharedWatch, tensor_parallel
+from .peers import SharedSeeds, SharedWatch, open_share
 from .request import Completion, Delta
 from .samples import Request
 from .sampling_params import SamplingParams
@@ -86,8 +86,7 @@ class LLM:
             raise checks.refusal("tokenizer", tokenizer, "a Tokenizer, such as HuggingFaceTokenizer.load(path)")
 
         with torch.inference_mode(False):  # weights loaded in that mode could not be scored with gradients
-            self.model, own_tokenizer = arguments.open_model(model)
-            self.model = tensor_parallel(self.model, tensor_model_parallel_size, drafter in DRAFTERS)
+            self.model, own_tokenizer = open_share(model, tensor_model_parallel_size, drafter in DRAFTERS)
         self._seeds = SharedSeeds(self.model) if self.model.is_split else None
         self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
         speculation = drafting.bind(self.model)

@@ -10,23 +10,28 @@ import secrets
 import torch
 import torch.distributed as dist
 
-from ..models import GDPModel
+from ..models import GDPModel, Tokenizer
 from ..models.groups import tensor_parallel_groups
 from ..models.model import split_model
 from . import checks
+from .arguments import open_model
 from .sampling_params import SamplingParams
 from .transfer import Download
 from .weights import WeightWatch
 
 
-def tensor_parallel(model: GDPModel, size: int | None, needs_heads: bool) -> GDPModel:
-    """`model` if it is on `size` ranks already, or else this rank's part of it, as a copy."""
+def open_share(source: object, size: int | None, needs_heads: bool) -> tuple[GDPModel, Tokenizer | None]:
+    """The model itself if it is on `size` ranks already, or else this rank's part of it, as a copy."""
+    size = None if size is None else checks.integer("tensor_model_parallel_size", size, 1)
+    # First, since it chooses the GPU that a checkpoint is loaded onto.
+    groups = tensor_parallel_groups(size) if size and size > 1 else None
+    model, tokenizer = open_model(source)
     model.require_whole_rows("LLM")
-    if size is None or checks.integer("tensor_model_parallel_size", size, 1) == model.split.tp_size:
-        return model
-    if model.is_split:
+    if size in (None, model.split.tp_size):
+        return model, tokenizer
+    if groups is None or model.is_split:
         raise checks.refusal("tensor_model_parallel_size", size, f"{model.split.tp_size}, as the model is split")
-    return split_model(model, tensor_parallel_groups(size), keep_heads=needs_heads)
+    return split_model(model, groups, keep_heads=needs_heads), tokenizer
 
 
 def least(model: GDPModel, value: int) -> int:

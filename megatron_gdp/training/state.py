@@ -153,6 +153,6 @@ def _read_resharded(trainer: Trainer, folder: Path, ranks: int) -> None:
                         stored = file.get_tensor(f"{kind}.{source.name}").view(-1)
                         tensors[f"{kind}.{target.name}"][common[0]].copy_(stored[common[1]])
         if listed is None:
-            raise ValueError(f"{folder} is from before runs could change their ranks; resume it on {ranks} first")
+            raise ValueError(f"{folder} has no record of its layout; resume it on {ranks} rank(s) and save it again")
     if lacking := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
         raise ValueError(f"the training state in {folder} lacks a part of {lacking[0]}; --load an earlier checkpoint")

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import multiprocessing
 import os
 import runpy
@@ -54,6 +55,7 @@ def staged_messages(exchange):
 
 def start():
     torch.set_num_threads(1)
+    gc.freeze()
     if torch.cuda.is_available():  # gloo takes only host memory for these
         for name in COLLECTIVES.split():
             setattr(dist.ProcessGroup, name, staged(getattr(dist.ProcessGroup, name)))
@@ -69,7 +71,9 @@ def run(rank, ranks, meeting, file, name, arguments):
 
     place = {"RANK": str(rank), "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
     with mock.patch.dict(os.environ, place), mock.patch.object(dist, "init_process_group", over_gloo):
-        return load(file)[name](*arguments)
+        result = load(file)[name](*arguments)
+    gc.collect()  # each group that a dead model holds has a thread that polls
+    return result
 
 
 class Workers:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -132,7 +133,7 @@ def test_a_flag_that_would_change_the_run_is_named(halfway, capsys, change):
     assert f"{change.split()[0]} is " in refusal(halfway, capsys, "--load", halfway.out, *change.split())
 
 
-def test_other_data_another_global_batch_and_a_second_process_are_refused(halfway, text, tmp_path, capsys, monkeypatch):
+def test_other_data_and_a_second_process_are_refused(halfway, text, tmp_path, capsys):
     assert f"--load {halfway.out}" in refusal(halfway, capsys)
     load = ["--load", halfway.out]
     (tmp_path / "edited.txt").write_bytes(text.read_bytes().replace(b"the", b"teh", 1))
@@ -142,8 +143,15 @@ def test_other_data_another_global_batch_and_a_second_process_are_refused(halfwa
     with claim(halfway.out, None):
         (tmp_path / "aside").rename(halfway.out / "iter_0000005")
         assert "in use by another run" in refusal(halfway, capsys, *load)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "--global-batch-size is 8 and was 4" in refusal(halfway, capsys, *load)
+
+
+@pytest.mark.parametrize(("metadata", "message"), [(None, "resume it on 1 rank"), ({"pieces": "[]"}, "lacks a part")])
+def test_state_that_cannot_move_to_another_layout_is_named(halfway, capsys, metadata, message):
+    folder = halfway.out / "iter_0000005"
+    state, record = folder / "training_state_0.safetensors", folder / "training_state.json"
+    safetensors.torch.save_file(safetensors.torch.load(state.read_bytes()), state, metadata)
+    record.write_text(record.read_text().replace('"--sequence-parallel": false', '"--sequence-parallel": true'))
+    assert message in refusal(halfway, capsys, "--load", halfway.out)
 
 
 @pytest.mark.parametrize("name", ["training_state_0.safetensors", "training_state.json"])
