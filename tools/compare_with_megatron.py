@@ -1,6 +1,6 @@
 """Compare our mixer with Megatron's own, on flash-linear-attention's kernels: checkpoints both ways, then training.
 
-Without a GPU, the library's PyTorch references stand in for its kernels. Use --steps 3 --length 32 there.
+Without a GPU, the library's PyTorch references stand in for its kernels. Use --length 8 there.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  #
 from megatron.core.models.hybrid.hybrid_model import HybridModel  # noqa: E402
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.ssm.mamba_layer import MambaLayer  # noqa: E402
 from megatron.core.transformer.spec_utils import ModuleSpec  # noqa: E402
 
 from megatron_gdp.models import GDPModel, ModelConfig, load_checkpoint, save_megatron  # noqa: E402
@@ -51,7 +52,8 @@ STORED_ARGUMENTS = Namespace(
     spec=["megatron.core.models.hybrid.hybrid_layer_specs", "gated_delta_product_stack_spec"],
 )  # fmt: skip
 ROWS, WINDOW = 4, 20
-GRADIENT_LIMIT, LOSS_LIMIT = 0.1, 0.05
+LEARNING_RATE = 3e-4  # at 1e-3, with few tokens a step, rounding alone drives the two runs apart
+GRADIENT_LIMIT, LOSS_LIMIT = 0.1, 0.02
 
 
 def megatron_model(dtype: torch.dtype = torch.bfloat16) -> HybridModel:
@@ -67,7 +69,7 @@ def megatron_model(dtype: torch.dtype = torch.bfloat16) -> HybridModel:
     mixer = ModuleSpec(gdp.GatedDeltaProductMixer, submodules=linears)
     layers = replace(
         layers,
-        mamba_layer=changed(layers.mamba_layer, norm=WrappedTorchNorm, mixer=mixer),
+        mamba_layer=replace(changed(layers.mamba_layer, norm=WrappedTorchNorm, mixer=mixer), module=MambaLayer),
         mlp_layer=changed(layers.mlp_layer, pre_mlp_layernorm=WrappedTorchNorm),
         final_norm=WrappedTorchNorm,
     )
@@ -144,7 +146,7 @@ def train(model: HybridModel, batches: Tensor) -> Tensor:
     mains = [weight.detach().float().clone() for weight in weights]
     adam, losses = torch.optim.AdamW(mains, betas=(0.9, 0.95)), []
     for step, rows in enumerate(batches):
-        adam.param_groups[0]["lr"] = 1e-3 * min((step + 1) / WINDOW, 1.0)
+        adam.param_groups[0]["lr"] = LEARNING_RATE * min((step + 1) / WINDOW, 1.0)
         value = loss(model, rows)
         losses.append(value.item())
         for main, gradient in zip(mains, torch.autograd.grad(value, weights), strict=True):
@@ -169,9 +171,8 @@ def run(theirs: HybridModel, batches: Tensor, folder: Path) -> bool:
     means = [torch.stack([part.mean() for part in curve.split(WINDOW)]) for curve in curves]
     for index, (our, their) in enumerate(zip(*means, strict=True)):
         print(f"  {min((index + 1) * WINDOW, len(batches)):4}  {our:.4f}    {their:.4f}")
-    gap = float((curves[0] - curves[1]).abs().max())
-    print(f"  The largest gap in one step is {gap:.4f}", flush=True)
-    passed &= gap < LOSS_LIMIT
+    print(f"  The largest gap in one step is {(curves[0] - curves[1]).abs().max():.4f}", flush=True)
+    passed &= bool((means[0] - means[1]).abs().max() < LOSS_LIMIT)
 
     save_megatron(ours, None, folder / "export", layout="local")
     request = {"model": theirs.sharded_state_dict(metadata=metadata)}

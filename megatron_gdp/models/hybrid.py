@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from typing import Any
 
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.extensions.transformer_engine import HAVE_TE, TENorm
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.ssm.mamba_layer import MambaLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer import multi_token_prediction as mtp
@@ -17,9 +19,10 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from ..layers.weights import new_norm_weight
+from ..layers.weights import Metadata, Offsets, new_norm_weight
 from ..ops.norm import rms_norm
 from ..specs import get_gdp_mixer_spec
 from .weight_files import TE_KEYS
@@ -46,6 +49,26 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # x is in fp32 under fp32_residual_connection.
         return rms_norm(x.to(self.weight.dtype), self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class MixerLayer(MambaLayer):
+    """Stores the empty `_extra_state` that the projections of Megatron's mixer ask a checkpoint for."""
+
+    EXTRA_STATES = ("mixer.in_proj._extra_state", "mixer.out_proj._extra_state")
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> ShardedStateDict:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"]}
+        extra = make_sharded_tensors_for_checkpoint(
+            dict.fromkeys(self.EXTRA_STATES), prefix, {}, sharded_offsets, **groups
+        )
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | extra
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for key in self.EXTRA_STATES:
+            state_dict.pop(prefix + key, None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class LocalAttention(SelfAttention):
@@ -97,6 +120,7 @@ def get_gdp_hybrid_stack_spec(use_te: bool = HAVE_TE, **mixer_options: bool | fl
     if use_te and not HAVE_TE:
         raise ValueError("use_te is True, and Transformer Engine is not installed; install it, or pass False")
     mixer = _changed(MEGATRON.mamba_layer, norm=Norm, mixer=get_gdp_mixer_spec(**mixer_options))
+    mixer = dataclasses.replace(mixer, module=MixerLayer)
     layers = dataclasses.replace(MEGATRON if use_te else _local_layers(), mamba_layer=mixer)
     return ModuleSpec(HybridStack, submodules=layers)
 

@@ -17,7 +17,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm import gdp_context_parallel
-from megatron.core.ssm.mamba_layer import MambaLayerSubmodules
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import nn
 
@@ -88,7 +88,7 @@ def their_spec(module, layers):
     linears = (te.TELayerNormColumnParallelLinear, te.TERowParallelLinear) if layers == "te" else linears
     mixer = ModuleSpec(module.GatedDeltaProductMixer, submodules=module.GatedDeltaProductMixerSubmodules(*linears))
     inner = MambaLayerSubmodules(mixer=mixer) if layers == "te" else replace(parts.mamba_layer.submodules, mixer=mixer)
-    changed = {"mamba_layer": replace(parts.mamba_layer, submodules=inner)}
+    changed = {"mamba_layer": ModuleSpec(MambaLayer, submodules=inner)}
     if layers == "local":
         for name, layer in (
             changed | {name: getattr(parts, name) for name in ("attention_layer", "mlp_layer")}
@@ -114,6 +114,11 @@ def scrambled(model):
     return model
 
 
+def to_hold_weights(config, spec):
+    with mock.patch.object(torch.cuda, "is_available", lambda: True):  # TE asks, even if nothing is computed
+        return scrambled(hybrid(config, spec))
+
+
 def assert_same_weights(ours, theirs):
     """TE's layers hold a norm in the linear layer after it."""
     renames = {
@@ -121,12 +126,11 @@ def assert_same_weights(ours, theirs):
         "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
         "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     }
-    left = dict(ours.named_parameters())
-    for name, weight in theirs.named_parameters():
-        for fused, alone in renames.items():
-            name = name.replace(fused, alone)
-        assert torch.equal(left.pop(name).float(), weight.float()), name
-    assert not left
+    left, right = (dict(model.named_parameters()) for model in (ours, theirs))
+    for fused, alone in renames.items():
+        left, right = ({name.replace(fused, alone): weight for name, weight in side.items()} for side in (left, right))
+    assert left.keys() == right.keys()
+    assert [name for name in left if not torch.equal(left[name].float(), right[name].float())] == []
 
 
 def distance(got, expected):
@@ -136,9 +140,7 @@ def distance(got, expected):
 @pytest.mark.parametrize(("layers", "mhc"), [("local", False), ("renamed", False), ("renamed", True), ("te", False)])
 def test_checkpoints_go_both_ways_with_megatrons_mixer(their_mixer, tmp_path, layers, mhc):
     config = dataclasses.replace(TINY, enable_mhc_connections=mhc, mtp_num_layers=2)
-    spec = their_spec(their_mixer, layers)
-    with mock.patch.object(torch.cuda, "is_available", lambda: True):  # TE asks, even if it is only to hold weights
-        theirs = scrambled(hybrid(config, spec))
+    theirs = to_hold_weights(config, their_spec(their_mixer, layers))
     assert any(isinstance(module, their_mixer.GatedDeltaProductMixer) for module in theirs.modules())
     args = Namespace(**vars(config), spec=SPEC, bf16=True, tokenizer_type="NullTokenizer", group_query_attention=True)
     vars(args).update(untie_embeddings_and_output_weights=True, normalization="RMSNorm", swiglu=True)
@@ -150,6 +152,17 @@ def test_checkpoints_go_both_ways_with_megatrons_mixer(their_mixer, tmp_path, la
     load_into(theirs, scrambled(ours), tmp_path / "export", "local" if layers == "local" else "te")
     assert_same_weights(ours, theirs)
     assert_same_weights(load_checkpoint(tmp_path / "export")[0], theirs)
+
+
+@pytest.mark.parametrize("layers", ["renamed", "te"])
+def test_a_run_changes_its_spec_and_back_with_no_conversion(their_mixer, tmp_path, layers):
+    theirs = to_hold_weights(TINY, their_spec(their_mixer, layers))
+    ours = to_hold_weights(TINY, get_gdp_hybrid_stack_spec(use_te=layers == "te"))
+    for writer, reader, folder in ((theirs, ours, tmp_path / "theirs"), (ours, theirs, tmp_path / "ours")):
+        folder.mkdir()
+        dist_checkpointing.save(sharded(scrambled(writer)), str(folder))
+        reader.load_state_dict(dist_checkpointing.load(sharded(reader), str(folder))["model"])
+        assert_same_weights(ours, theirs)
 
 
 @pytest.mark.parametrize("options", [{}, {"attention_output_gate": True, "rotary_percent": 0.5}])
