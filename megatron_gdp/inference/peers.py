@@ -61,6 +61,4 @@ class SharedSeeds:
         self._random = random.Random(least(model, secrets.randbits(63)))
 
     def fill(self, params: SamplingParams) -> SamplingParams:
-        if params.prompt_logprobs:
-            raise checks.refusal("prompt_logprobs", True, "False under tensor parallelism, where LLM.score gives them")
         return dataclasses.replace(params, seed=self._random.getrandbits(63)) if params.seed is None else params

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..models import GDPModel
 from ..ops.batch import Batch
-from ..ops.gemm import linear
 from ..ops.logprobs import IGNORED_TARGET, rank_logits
 from .results import encode_top
 from .sampling_params import SamplingParams
@@ -50,8 +49,8 @@ def score(model: GDPModel, sequences: list[list[int]], temperatures: list[float]
 @torch.no_grad()
 def row_logprobs(model: GDPModel, hidden: Tensor, targets: list[int], params: SamplingParams) -> Tensor:
     """Queue the logprob of the token that follows each of the final `hidden` rows, for `results.decode_logprobs`."""
-    weight, vocab_size = model.output_weight, model.model_config.vocab_size
-    count, step = min(params.top_logprobs, vocab_size), max(MAX_LOGITS // len(weight), 1)
+    vocab_size, padded = model.model_config.vocab_size, model.model_config.padded_vocab_size
+    count, step = min(params.top_logprobs, vocab_size), max(MAX_LOGITS // padded, 1)
     tokens = hidden.new_empty(len(hidden), dtype=torch.int64)
     upload(tokens, targets)
     temperature = hidden.new_full((len(hidden),), params.logprob_temperature, dtype=torch.float32)
@@ -59,7 +58,7 @@ def row_logprobs(model: GDPModel, hidden: Tensor, targets: list[int], params: Sa
     for first in range(0, len(hidden), step):
         rows = slice(first, first + step)
         ranking = rank_logits(
-            linear(hidden[rows], weight), tokens[rows], count, vocab_size=vocab_size, temperature=temperature[rows]
+            model.logits(hidden[rows]), tokens[rows], count, vocab_size=vocab_size, temperature=temperature[rows]
         )
         torch.cat([ranking.logprobs.view(torch.int32)[:, None], encode_top(ranking)], 1, out=table[rows])
     return table

@@ -4,6 +4,7 @@ from .attention import AttentionCache, AttentionShape, attention_core
 from .batch import Batch
 from .gdp import gated_delta_product
 from .gemm import linear, matmul
+from .hyper import hyper_connect, hyper_head
 from .logprobs import token_logprobs
 from .mixer import MixerCache, MixerOptions, MixerShape, mixer_core
 from .norm import gated_rms_norm, rms_norm
@@ -20,6 +21,8 @@ __all__ = [
     "attention_core",
     "gated_delta_product",
     "gated_rms_norm",
+    "hyper_connect",
+    "hyper_head",
     "linear",
     "matmul",
     "mixer_core",

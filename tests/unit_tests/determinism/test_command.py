@@ -97,7 +97,7 @@ def test_bits_that_depend_on_the_process(user_manifest, capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (Check(only=("arithmetic", "nothing")), "--only 'nothing' matches no case"),
+        (Check(only=("arithmetic", "absent")), "--only 'absent' matches no case"),
         (Check(only=("arithmetic.log",), checks=("models",)), "--checks models applies to none"),
         (Check(workers=0), "--workers is 0"),
         (Check(timeout=-1), "--timeout is -1"),

@@ -62,7 +62,8 @@ def test_the_hashes_are_the_same_in_another_process_and_triton_mode():
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[3])
     kernels = [entry for entry in manifest.entries().values() if entry.kind == "kernel"]
     assert printed.decode().split() == [each(entry) for entry in kernels for each in (source_hash, cases_hash)]
-    assert len(set(map(source_hash, kernels))) == len(kernels)
+    # Some entries only give another's code other cases.
+    assert len(set(map(source_hash, kernels))) == len({(*one.kernels, one.run, one.reference) for one in kernels})
 
 
 def test_evidence_grows_check_by_check_and_goes_stale(user_manifest, machine, capsys):

@@ -34,8 +34,8 @@ def sample(folder):
         split.model.decoder.layers[0].mixer.in_proj.weight.data.mul_(2)
     split.generate(PROMPTS[0], SamplingParams(max_tokens=1))
     assert split.stats.weight_updates == 1
-    with pytest.raises(ValueError, match="prompt_logprobs is True"):
-        split.generate("a", SamplingParams(prompt_logprobs=True))
+    [done] = split.generate("a prompt", SamplingParams(max_tokens=1, prompt_logprobs=True))
+    assert done.prompt_logprobs == split.score("a prompt")[0].tolist()
     with pytest.raises(ValueError, match="eagle draft head"):
         LLM(folder, drafter="eagle", tensor_model_parallel_size=2)
     with pytest.raises(ValueError, match="tensor_model_parallel_size is 1"):
