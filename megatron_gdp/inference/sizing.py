@@ -6,7 +6,7 @@ import torch
 
 from ..layers import Attention, Linear
 from ..models import GDPModel
-from ..ops.attention import PAGE_TOKENS
+from ..ops.attention.layout import PAGE_TOKENS, SPLIT_PAGES
 from ..ops.sequences import Field, Setting
 from .context import Pools, cache_templates
 from .pages import pages_for
@@ -31,7 +31,8 @@ def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -
     if (config := model.model_config).enable_mhc_connections:
         widest += config.mhc_num_residual_streams * config.hidden_size // 2
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
-    partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * -(-max_pages // 8)
+    splits = -(-max_pages // SPLIT_PAGES)
+    partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * splits
     logits = config.padded_vocab_size * 12
     return 2 * max_rows * widest * 12, 2 * max_step * (2 * partial_sums + logits)
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
-from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -14,7 +12,7 @@ from .context import PassContext
 from .parallel import Split
 from .residual import ResidualLayer
 from .rotary import Rope
-from .weights import Metadata, Offsets, RMSNorm, ShardedModule
+from .weights import RMSNorm, ShardedModule
 
 
 class Attention(ShardedModule):
@@ -69,6 +67,8 @@ class Attention(ShardedModule):
 
 
 class AttentionLayer(ResidualLayer):
+    norm_keys = "input_layernorm.", "self_attention.linear_qkv.layer_norm_"
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -87,11 +87,3 @@ class AttentionLayer(ResidualLayer):
 
     def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
         return self.self_attention(normed, context, residual)
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
-    ) -> ShardedStateDict:
-        """The norm is stored where Megatron's default, Transformer Engine layers keep it."""
-        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        apply_prefix_mapping(sharded, {f"{prefix}input_layernorm.": f"{prefix}self_attention.linear_qkv.layer_norm_"})
-        return sharded

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
-from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.utils import _split_tensor_factory
@@ -190,6 +189,8 @@ class GDPMixer(ShardedModule):
 
 
 class GDPLayer(ResidualLayer):
+    norm_keys = "norm.", "mixer.in_proj.layer_norm_"
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -210,11 +211,3 @@ class GDPLayer(ResidualLayer):
 
     def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
         return self.mixer(normed, context, residual=residual)[0]
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
-    ) -> ShardedStateDict:
-        """The norm is stored where Megatron's default, Transformer Engine layers keep it."""
-        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        apply_prefix_mapping(sharded, {f"{prefix}norm.": f"{prefix}mixer.in_proj.layer_norm_"})
-        return sharded

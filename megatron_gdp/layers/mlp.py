@@ -1,7 +1,6 @@
 """The SwiGLU MLP, with the parameters of Megatron's gated MLP, and its residual layer."""
 
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
-from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
@@ -38,6 +37,8 @@ class SwiGLU(ShardedModule):
 
 
 class MLPLayer(ResidualLayer):
+    norm_keys = "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"
+
     def __init__(
         self, config: TransformerConfig, layer_number: int, pg_collection: ProcessGroupCollection, **placement: object
     ) -> None:
@@ -51,11 +52,3 @@ class MLPLayer(ResidualLayer):
 
     def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
         return self.mlp(normed, residual)
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
-    ) -> ShardedStateDict:
-        """The norm is stored where Megatron's default, Transformer Engine layers keep it."""
-        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        apply_prefix_mapping(sharded, {f"{prefix}pre_mlp_layernorm.": f"{prefix}mlp.linear_fc1.layer_norm_"})
-        return sharded
