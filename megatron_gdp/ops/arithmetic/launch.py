@@ -56,3 +56,23 @@ def laid_out_like(x: tl.tensor, model: tl.tensor) -> tl.tensor:
     if tl.target_info.cuda_capability_geq(8, 0):
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f,f", [x, model], tl.float32, is_pure=True, pack=1)
     return x
+
+
+@triton.jit
+def prefetch(x: tl.tensor, count: tl.tensor | None = None) -> None:
+    """Start bringing what `x` points to into the L2 cache: each element, or `count` from one aligned address.
+
+    It reads nothing, so it may come before `await_inputs`.
+    """
+    if tl.target_info.cuda_capability_geq(9, 0):
+        if count is None:
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [x], tl.int32, is_pure=False, pack=1)
+        else:
+            tl.inline_asm_elementwise(
+                "{ .reg .pred one; elect.sync _|one, -1; @one cp.async.bulk.prefetch.L2.global [$1], $2; }",
+                "=r,l,r",
+                [x, count * (x.dtype.element_ty.primitive_bitwidth // 8)],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
