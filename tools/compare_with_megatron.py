@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import fla.ops.common.chunk_o
@@ -29,6 +29,7 @@ from torch import Tensor, nn
 gdp = _mixer_module()  # isort: split
 
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec  # noqa: E402
 from megatron.core.models.hybrid.hybrid_model import HybridModel  # noqa: E402
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
@@ -38,6 +39,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec  # noqa: E402
 from megatron_gdp.models import GDPModel, ModelConfig, load_checkpoint, save_megatron  # noqa: E402
 from megatron_gdp.models.groups import distributed  # noqa: E402
 from megatron_gdp.models.hybrid import gdp_local_stack_spec  # noqa: E402
+from megatron_gdp.models.weight_files import TE_KEYS  # noqa: E402
 from megatron_gdp.training.megatron_lm import pretrain_environment  # noqa: E402
 
 # Triton before 3.7.1 miscompiles the library's backward on Hopper where K is 64, so it refuses every size.
@@ -56,8 +58,11 @@ LEARNING_RATE = 3e-4  # at 1e-3, with few tokens a step, rounding alone drives t
 GRADIENT_LIMIT, LOSS_LIMIT = 0.1, 0.02
 
 
-def megatron_model(dtype: torch.dtype = torch.bfloat16) -> HybridModel:
-    """Megatron's modules throughout, in its local key layout."""
+type Layout = Literal["local", "te"]
+
+
+def local_spec() -> ModuleSpec:
+    """Megatron's modules throughout, without Transformer Engine's."""
     layers, replace = gdp_local_stack_spec.submodules, dataclasses.replace
     linears = gdp.GatedDeltaProductMixerSubmodules(
         tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
@@ -73,9 +78,13 @@ def megatron_model(dtype: torch.dtype = torch.bfloat16) -> HybridModel:
         mlp_layer=changed(layers.mlp_layer, pre_mlp_layernorm=WrappedTorchNorm),
         final_norm=WrappedTorchNorm,
     )
+    return replace(gdp_local_stack_spec, submodules=layers)
+
+
+def megatron_model(layout: Layout, dtype: torch.dtype) -> HybridModel:
     model = HybridModel(
         CONFIG.transformer_config(params_dtype=dtype, bf16=dtype == torch.bfloat16),
-        replace(gdp_local_stack_spec, submodules=layers),
+        gated_delta_product_stack_spec if layout == "te" else local_spec(),
         CONFIG.vocab_size,
         max_sequence_length=8192,
         hybrid_layer_pattern=CONFIG.hybrid_layer_pattern,
@@ -115,8 +124,16 @@ def loss(model: HybridModel, rows: Tensor) -> Tensor:
     return F.cross_entropy(logits(model, rows).flatten(0, 1), rows[:, 1:].flatten())
 
 
+def parameters(model: HybridModel) -> dict[str, Tensor]:
+    """Under their names in the local layout."""
+    named = dict(model.named_parameters())
+    for alone, fused in TE_KEYS.items():
+        named = {name.replace(fused, alone): weight for name, weight in named.items()}
+    return named
+
+
 def outcome(model: HybridModel, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    names, weights = zip(*model.named_parameters(), strict=True)
+    names, weights = zip(*parameters(model).items(), strict=True)
     gradients = torch.autograd.grad(loss(model, rows), weights)
     return logits(model, rows).detach(), dict(zip(names, gradients, strict=True))
 
@@ -127,8 +144,8 @@ def distance(got: Tensor, exact: Tensor) -> float:
 
 def compare(title: str, ours: GDPModel, theirs: HybridModel, rows: Tensor) -> bool:
     """Within rounding: we are at most a quarter further from Megatron's modules in fp32 than they are in bf16."""
-    exact = megatron_model(torch.float32)
-    exact.load_state_dict(theirs.state_dict())
+    exact = megatron_model("local", torch.float32)
+    exact.load_state_dict(exact.state_dict() | parameters(theirs))
     with references(exact):
         exact_logits, exact_gradients = outcome(exact, rows)
     outcomes = outcome(ours, rows), outcome(theirs, rows)
@@ -158,7 +175,7 @@ def train(model: HybridModel, batches: Tensor) -> Tensor:
     return torch.tensor(losses)
 
 
-def run(theirs: HybridModel, batches: Tensor, folder: Path) -> bool:
+def run(theirs: HybridModel, layout: Layout, batches: Tensor, folder: Path) -> bool:
     probe = batches[0]
     metadata = {"dp_cp_group": torch.distributed.group.WORLD}
     stored = {"model": theirs.sharded_state_dict(metadata=metadata), "args": STORED_ARGUMENTS}
@@ -174,14 +191,14 @@ def run(theirs: HybridModel, batches: Tensor, folder: Path) -> bool:
     print(f"  The largest gap in one step is {(curves[0] - curves[1]).abs().max():.4f}", flush=True)
     passed &= bool((means[0] - means[1]).abs().max() < LOSS_LIMIT)
 
-    save_megatron(ours, None, folder / "export", layout="local")
+    save_megatron(ours, None, folder / "export", layout)
     request = {"model": theirs.sharded_state_dict(metadata=metadata)}
     theirs.load_state_dict(dist_checkpointing.load(request, str(folder / "export" / "release"))["model"])
     return compare("Our trained checkpoint in Megatron", ours, theirs, probe) and passed
 
 
-def main(steps: int = 200, length: int = 128) -> int:
-    """Train on Python's help text, in rows of --length bytes."""
+def main(steps: int = 200, length: int = 128, layout: Layout = "local") -> int:
+    """Train on Python's help text, in rows of --length bytes. `--layout te` needs a GPU and Transformer Engine."""
     start, gpu = time.perf_counter(), torch.cuda.is_available()
     fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1 = True
     torch.backends.cudnn.allow_tf32 = False
@@ -194,11 +211,11 @@ def main(steps: int = 200, length: int = 128) -> int:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # Megatron compiles its small fusions
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        theirs = megatron_model()
+        theirs = megatron_model(layout, torch.bfloat16)
         if not gpu:
             stack.enter_context(references(theirs))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        passed = run(theirs, batches.to(torch.cuda.current_device()), folder)
+        passed = run(theirs, layout, batches.to(torch.cuda.current_device()), folder)
     device = torch.cuda.get_device_name() if gpu else "the CPU, with references"
     print(f"{'Passed' if passed else 'FAILED'} on {device}, in {time.perf_counter() - start:.0f} s")
     return 0 if passed else 1

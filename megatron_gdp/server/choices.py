@@ -54,7 +54,7 @@ class Choice:
         choice["logprobs"], choice["finish_reason"] = None, reason
         if self._scored:
             values = list(chain.from_iterable(logprobs))
-            ranked = list(chain.from_iterable(filter(None, tops))) or [{}] * len(ids)
+            ranked = list(chain.from_iterable(tops)) or [{}] * len(ids)
             if body.chat:
                 choice["logprobs"] = {"content": list(map(self._chat_entry, ids, values, ranked))}
             else:

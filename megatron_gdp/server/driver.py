@@ -1,14 +1,15 @@
-"""The engine's side of a server: take requests, step, and send each step's deltas as one message."""
+"""The engine's side of a server: take requests, step, and send what is due after each step as one message."""
 
 import logging
 import socket
 import time
 from typing import TYPE_CHECKING
 
-from .messages import READ_BYTES, Close, Failed, Piece, Started, Stepped, Submit, Unpacker, pack
+from .messages import READ_BYTES, Close, Failed, Started, Stepped, Submit, Unpacker, pack
+from .pieces import Joiner
 
 if TYPE_CHECKING:
-    from ..inference import LLM, Delta
+    from ..inference import LLM
 
 STATS_SECONDS = 0.25
 
@@ -29,27 +30,11 @@ def try_out(llm: "LLM") -> None:
         raise EngineFailure(f"the engine cannot generate: {error!r}") from error
 
 
-def _piece(delta: "Delta") -> Piece:
-    opening = None
-    if delta.cached_tokens or delta.prompt_logprobs is not None:
-        opening = delta.cached_tokens, delta.prompt_logprobs, delta.prompt_top_logprobs
-    return (
-        delta.index,
-        delta.sample_index,
-        delta.token_ids,
-        delta.text,
-        delta.logprobs,
-        delta.top_logprobs,
-        delta.finish_reason,
-        opening,
-    )
-
-
 class Driver:
     def __init__(self, llm: "LLM", channel: socket.socket) -> None:
         self._llm, self._channel, self._unpacker = llm, channel, Unpacker()
         self._jobs: dict[int, list[int]] = {}
-        self._stats_due = 0.0
+        self._joiner, self._stats_due = Joiner(), 0.0
 
     def run(self) -> None:
         """Until the HTTP process ends. The LLM is left with no request."""
@@ -87,6 +72,8 @@ class Driver:
             self._close(message.job)
             self._send(Failed([message.job], str(error) if refused else type(error).__name__, refused))
         else:
+            if message.eager:
+                self._joiner.streamed.update(ids)
             self._send(Started(message.job, ids))
 
     def _step(self) -> None:
@@ -102,12 +89,13 @@ class Driver:
         stats = None
         if (now := time.monotonic()) >= self._stats_due or not llm.has_unfinished():
             stats, self._stats_due = llm.stats, now + STATS_SECONDS
-        if deltas or stats:
-            self._send(Stepped([_piece(delta) for delta in deltas], stats))
+        if (pieces := self._joiner.pieces(deltas, now)) or stats:
+            self._send(Stepped(pieces, stats))
 
     def _close(self, job: int) -> None:
         for request in self._jobs.pop(job, ()):
             self._llm.abort(request)
+            self._joiner.streamed.discard(request)
 
     def _close_all(self) -> None:
         for job in list(self._jobs):

@@ -9,16 +9,12 @@ from ..inference import SamplingParams
 from .errors import ApiError
 from .messages import READ_BYTES, Close, Failed, Piece, Setup, Started, Stepped, Submit, Unpacker, pack
 
-# Steps that follow each other faster than this share their chunks, which cost both ends more than a token does.
-PAUSE_SECONDS = 0.005
-
 
 class Job:
     """One HTTP request's samples. Its pieces pile up until they are taken, so a slow client holds nobody up."""
 
     def __init__(self, number: int, samples: int, eager: bool) -> None:
-        self.number, self.samples, self.unfinished = number, samples, samples
-        self.eager = eager  # wants pieces as they come, and not only at the end
+        self.number, self.samples, self.unfinished, self.eager = number, samples, samples, eager
         self.prompts: dict[int, int] = {}  # the prompt of each of its request ids
         self.pieces: list[Piece] = []
         self.error: ApiError | None = None
@@ -67,7 +63,7 @@ class Link:
 
     def submit(self, job: Job, requests: list[tuple[list[int], SamplingParams]]) -> None:
         if not job.error:
-            self._writer.write(pack(Submit(job.number, requests)))
+            self._writer.write(pack(Submit(job.number, requests, job.eager)))
 
     def fail(self, job: Job, error: ApiError) -> None:
         if self._release(job):
@@ -87,7 +83,6 @@ class Link:
             while data := await reader.read(16 * READ_BYTES):
                 for message in unpacker.feed(data):
                     self._handle(message)
-                await asyncio.sleep(PAUSE_SECONDS if self._owners else 0)
 
     def _handle(self, message: object) -> None:
         match message:

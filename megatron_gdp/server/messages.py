@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 type Tops = list[dict[int, float]]
 # Plain tuples, which pickle several times faster than Deltas.
 type Opening = tuple[int, list[float] | None, Tops | None]  # cached tokens, and the prompt's logprobs and tops
-# A request's id, sample index, token ids, text, logprobs, tops, finish reason, and Opening if that says anything.
-type Piece = tuple[int, int, list[int], str, list[float], Tops | None, str | None, Opening | None]
+# A request's id, sample index, token ids, text, logprobs, tops, finish reason, and Opening if it is the first.
+type Piece = tuple[int, int, list[int], str, list[float], Tops, str | None, Opening | None]
 
 _LENGTH = struct.Struct("<Q")
 READ_BYTES = 1 << 18
@@ -41,6 +41,7 @@ class Submit(NamedTuple):
 
     job: int
     requests: "list[tuple[list[int], SamplingParams]]"
+    eager: bool  # wants pieces as they come, and not only at the end
 
 
 class Close(NamedTuple):

@@ -1,5 +1,6 @@
 """Where a server listens, whom it answers and how much it takes."""
 
+import functools
 import ipaddress
 import os
 import re
@@ -10,6 +11,7 @@ from ..data.options import require
 KEY_VARIABLE = "MEGATRON_GDP_API_KEY"
 
 
+@functools.lru_cache(16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -123,7 +123,7 @@ class Body(_Object):
             "top_logprobs": self.top_count or 0,
             "prompt_logprobs": self.echoes and self.top_count is not None,
         }
-        return SamplingParams(**{name: value for name, value in self if name in _SHARED} | own)
+        return SamplingParams(**{name: value for name, value in vars(self).items() if name in _SHARED} | own)
 
 
 class CompletionBody(Body):
