@@ -68,3 +68,17 @@ def join_job(**sizes: int) -> Iterator[ProcessGroupCollection]:
         dist.barrier()
         yield groups
         cleanup.close()
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """For work without collectives in which only some ranks may meet a bad file. All raise the first one's error."""
+    own = None
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        own = error
+    errors: list[Exception | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(errors, own)
+    if first := own or next(filter(None, errors), None):
+        raise first
