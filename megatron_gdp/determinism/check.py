@@ -1,33 +1,26 @@
 """Decide which checks run here, run them in worker processes, and report on them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import chain, repeat
 from unittest.mock import patch
 
-import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from . import manifest
-from .compiling import compile_case
+from . import manifest, sanitizer
 from .entry import FIRST_CHECK, Case, Entry
 from .evidence import Evidence, against_record
+from .jobs import Job, ordered, repeated, work
 from .report import Key, Report
-from .runner import DIGEST, REPRODUCE, Outcome, run_steps
+from .runner import DIGEST, REPRODUCE, Outcome
 from .workers import Lost, run_jobs
 
-NEED_A_GPU = ("load", "graph")
+NEED_A_GPU = ("load", "graph", *sanitizer.TOOLS)
 FROM_DIGESTS = ("processes", "recorded")
 PENDING = Outcome(skipped="the run ended first")
-
-
-@dataclass(frozen=True)
-class Job:
-    manifest: str | None
-    entry: str
-    case: str
-    steps: tuple[str, ...]
 
 
 def select(source: str | None, patterns: Sequence[str]) -> list[tuple[Entry, Case]]:
@@ -40,26 +33,20 @@ def select(source: str | None, patterns: Sequence[str]) -> list[tuple[Entry, Cas
     return [pair for label, pair in labels.items() if not patterns or any(pattern in label for pattern in patterns)]
 
 
-def _work(job: Job) -> Iterator[tuple[Outcome, bool]]:
-    entry = manifest.entries(job.manifest)[job.entry]
-    case = next(case for case in entry.cases if case.name == job.case)
-    if job.steps == ("compile",):
-        yield compile_case(entry, case), True
-    elif not torch.cuda.is_available():
-        yield from ((outcome, True) for outcome in run_steps(entry, case, torch.device("cpu"), job.steps))
-    else:
-        for outcome, step in zip(run_steps(entry, case, torch.device("cuda", 0), job.steps), job.steps, strict=True):
-            try:
-                torch.cuda.synchronize()
-            except RuntimeError as error:  # after an illegal access every CUDA call in this process fails
-                yield Outcome(outcome.problems or [str(error)]), False
-                return
-            yield outcome, not (step == "graph" and outcome.problems)  # a broken capture leaves its stream current
-        torch.cuda.empty_cache()  # the workers share one GPU
+def _for_workers(interpret: bool) -> AbstractContextManager[object]:
+    """Triton reads its variable on import, so the workers must start with it."""
+    return patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret)), OMP_NUM_THREADS="1")
+
+
+def _as_outcome(result: Outcome | Lost) -> Outcome:
+    return Outcome([result.reason]) if isinstance(result, Lost) else result
 
 
 class Run:
-    """Fills a report. `digests` asks for those of every case, and `evidence` is what "recorded" compares with."""
+    """Fills a report. `digests` asks for those of every case, and `evidence` is what "recorded" compares with.
+
+    The pairs of an entry and a check that are `done` are left out.
+    """
 
     def __init__(
         self,
@@ -68,6 +55,7 @@ class Run:
         checks: Sequence[str],
         evidence: Evidence,
         digests: bool = False,
+        done: Container[tuple[str, str]] = (),
     ) -> None:
         self.report, self._evidence, self._gpu = report, evidence, report.machine is not None
         self._console = Console(markup=False, highlight=False)
@@ -79,13 +67,14 @@ class Run:
         self._jobs: list[Job] = []
         self._compiles: list[Job] = []
         for entry, case in selected:
-            self._plan(entry, case, checks, digests)
-        if not report.outcomes:
+            self._plan(entry, case, [check for check in checks if (entry.name, check) not in done], digests)
+        if not report.outcomes and not done:
             raise ValueError(f"--checks {' '.join(checks)} applies to none of the selected cases")
         due = [key.check for key, outcome in report.outcomes.items() if outcome is PENDING]
         self._bars = {check: self._progress.add_task(check, total=due.count(check)) for check in dict.fromkeys(due)}
-        # The long jobs go first, so that the short ones fill the gaps at the end.
-        self._jobs.sort(key=lambda job: ("models" not in job.steps, "settings" not in job.steps, -len(job.steps)))
+        self._jobs = ordered(self._jobs, report.entries)
+        twice = [job for job in self._jobs if DIGEST in job.steps and self._is_due(job, "processes")]
+        self._jobs += repeated(twice, report.entries)
 
     def _obstacle(self, entry: Entry, case: Case, check: str) -> str | None:
         """Why a check cannot run here."""
@@ -97,6 +86,8 @@ class Run:
             if self._outdated[entry.name]:
                 return "the evidence is stale"
             return "the CPU has no model of Ampere" if not self._gpu and "sm_8" in record.machine else None
+        if self._gpu and check in sanitizer.TOOLS and not sanitizer.executable():
+            return "compute-sanitizer is neither on PATH nor in CUDA_HOME"
         if self._gpu or check == "compile":
             return None
         return "they need a GPU" if check in NEED_A_GPU else "too large without a GPU" if case.gpu_only else None
@@ -106,11 +97,12 @@ class Run:
         hashed = "processes" in applicable
         applicable += ["recorded"] * (hashed and (self._gpu or case.portable))
         applicable += ["compile"] * (hashed and entry.kind == "kernel")
+        applicable += [*sanitizer.TOOLS] * (hashed and entry.kind == "kernel" and case.small)
         due = []
         for check in filter(checks.__contains__, applicable):
             obstacle = self._obstacle(entry, case, check)
             self.report.outcomes[Key(entry.name, case.name, check)] = Outcome(skipped=obstacle) if obstacle else PENDING
-            due += [check] * (not obstacle)
+            due += [check] * (not obstacle and check not in sanitizer.TOOLS)
         job = Job(self.report.manifest, entry.name, case.name, ())
         if "compile" in due:
             due.remove("compile")
@@ -149,17 +141,17 @@ class Run:
         if step == DIGEST and (first := self.report.digests.setdefault((job.entry, job.case), digests)) is not digests:
             changed = [name for name, each in first.tensors.items() if digests.tensors.get(name) != each]
             changed = ["the arguments as built"] if first.inputs != digests.inputs else changed
-            self._settle(job, "processes", Outcome([f"{name}: other bits in another process" for name in changed]))
+            problems = [f"{name}: other bits in another process" for name in changed]
+            self._settle(job, "processes", replace(outcome, problems=problems, digests=None))
 
     def _drain(self, jobs: Sequence[Job], interpret: bool, workers: int, timeout: float) -> Iterator[None]:
         """Yields after each job. Steps that a crash cut off get a new process, unless the plain run itself crashed."""
         while jobs:
             left = []
-            # Triton reads its variable on import, so the workers must start with it.
-            with patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret)), OMP_NUM_THREADS="1"):
-                for job, results in run_jobs(_work, jobs, workers, timeout):
-                    for step, result in zip(job.steps, results, strict=False):
-                        self._take(job, step, Outcome([result.reason]) if isinstance(result, Lost) else result)
+            with _for_workers(interpret):
+                for job, results in run_jobs(work, jobs, workers, timeout, lambda job: job.again):
+                    for step, outcome in zip(job.steps, map(_as_outcome, results), strict=False):
+                        self._take(job, step, outcome)
                     rest = job.steps[len(results) :]
                     if rest and job.steps[len(results) - 1] in (*FIRST_CHECK.values(), DIGEST):
                         for step in rest:
@@ -169,20 +161,31 @@ class Run:
                     yield
             jobs = left
 
-    def _phases(self) -> Iterator[tuple[Sequence[Job], bool]]:
-        yield self._jobs, not self._gpu
-        # New processes, which meet the cases in another order and run no reference first.
-        again = [job for job in reversed(self._jobs) if DIGEST in job.steps and self._is_due(job, "processes")]
-        yield [replace(job, steps=(DIGEST,)) for job in again], not self._gpu
-        yield self._compiles, False
+    def _sanitize(self, workers: int, timeout: float) -> Iterator[None]:
+        """The tool is slow to start, so each process takes many cases. Yields after each process."""
+        shares = []
+        for tool in sanitizer.TOOLS:
+            due = [key[:2] for key, outcome in self.report.outcomes.items() if key.check == tool and outcome is PENDING]
+            count = min(len(due), -(-workers // len(sanitizer.TOOLS)))
+            shares += [sanitizer.Share(self.report.manifest, tool, due[first::count]) for first in range(count)]
+        with _for_workers(interpret=False):
+            for share, results in run_jobs(sanitizer.sanitize, shares, workers, timeout):
+                outcomes = list(map(_as_outcome, results))
+                rest = Outcome(skipped=outcomes[-1].skipped or "an earlier case took its process down")
+                for (entry, case), outcome in zip(share.cases, chain(outcomes, repeat(rest)), strict=False):
+                    self._settle(Job(share.manifest, entry, case, ()), share.tool, outcome)
+                yield
 
     def execute(self, workers: int, timeout: float, after_job: Callable[[], None]) -> None:
         """Print each failure as it comes, then the tables, even if the run is interrupted."""
         try:
             with self._progress:
-                for jobs, interpret in self._phases():
-                    for _ in self._drain(jobs, interpret, workers, timeout):
-                        after_job()
+                for _ in chain(
+                    self._drain(self._jobs, not self._gpu, workers, timeout),
+                    self._drain(self._compiles, False, workers, timeout),
+                    self._sanitize(workers, timeout),
+                ):
+                    after_job()
         finally:
             self._console.print(self.report.table("entry"), "", self.report.table("check"), "")
             self._console.print(self.report.summary(), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
@@ -26,8 +27,8 @@ class Check(RunningCommand):
     be checked, as is usual without a GPU.
     """
 
-    checks: tuple[Literal[Guarantee, "compile", "recorded"], ...] = ()
-    """Run only these. Default: all, except that a GPU leaves out compile and recorded."""
+    checks: tuple[Literal[Guarantee, "compile", "recorded", "memcheck", "racecheck"], ...] = ()
+    """Run only these. Default: all but memcheck and racecheck; a GPU also leaves out compile and recorded."""
 
     def _prepare(self) -> Callable[[], int]:
         from . import evidence, manifest
@@ -48,6 +49,8 @@ class Record(RunningCommand):
 
     checks: tuple[Guarantee, ...] = ()
     """Run only these. Default: all."""
+    missing: bool = False
+    """Leave out the checks that the evidence holds for today's code on this kind of machine."""
 
     def _prepare(self) -> Callable[[], int]:
         from . import evidence, manifest
@@ -60,20 +63,23 @@ class Record(RunningCommand):
         if (machine := evidence.this_machine()) is None:
             raise ValueError("there is no GPU, and evidence is what a GPU showed; `determinism check` runs without one")
         report, earlier = Report(manifest.entries(self.manifest), machine, self.manifest), evidence.read(path)
-        run = Run(report, selected, self.checks or GUARANTEES, {}, digests=True)
-        names = dict.fromkeys(key.entry for key in report.outcomes)
-        blank = evidence.blank_records((report.entries[name] for name in names), machine)
+        checks = self.checks or GUARANTEES
+        entries = {entry.name: entry for entry, _ in selected if set(checks) & set(entry.guarantees)}
+        blank = cache(partial(evidence.blank_records, entries.values(), machine))  # slow, so the workers start first
+        run = Run(report, selected, checks, {}, True, evidence.held(earlier, blank()) if self.missing else ())
+        if not (names := dict.fromkeys(key.entry for key in report.outcomes)):
+            return saying(f"{path} already holds all of these checks.", 0)
 
         def save() -> None:
-            if found := evidence.gathered(report, blank):
+            if found := evidence.gathered(report, blank()):
                 evidence.write(path, evidence.merged(earlier, found))
 
         def work() -> int:
             status = self._execute(run, save)
-            found = evidence.gathered(report, blank)
+            found = evidence.gathered(report, blank())
             print(f"Recorded {len(found)} entries in {path}.")
-            if partial := [name for name in names if name not in found]:
-                print(f"NOT RECORDED, since no check ran on all of their cases: {', '.join(partial)}")
+            if unfinished := [name for name in names if name not in found]:
+                print(f"NOT RECORDED, since no check ran on all of their cases: {', '.join(unfinished)}")
             return status
 
         return work

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +74,21 @@ def _distance(got: Tensor, expected: Tensor) -> str:
     return f", {ulps} ulp{'s' * (ulps != 1)} apart"
 
 
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _differing(got: Tensor, expected: Tensor) -> Tensor:
+    differs = bits_of(got) != bits_of(expected)
+    return differs & ~(got.isnan() & expected.isnan()) if got.is_floating_point() else differs
+
+
+def _on_host(scalars: list[Tensor]) -> list[Any]:
+    """In one transfer, since each waits for this process's turn on a GPU that others use too."""
+    device = next((scalar.device for scalar in scalars if scalar.is_cuda), "cpu")
+    return torch.stack([scalar.to(device) for scalar in scalars]).tolist() if scalars else []
+
+
 def difference(got: Tensor, expected: Tensor, sides: Sides = KERNEL_AND_REFERENCE) -> str | None:
     """How a kernel's tensor differs from its reference's, or None. Zeros of different sign differ.
 
@@ -81,10 +96,8 @@ def difference(got: Tensor, expected: Tensor, sides: Sides = KERNEL_AND_REFERENC
     """
     if _layout(got) != _layout(expected):
         return f"{sides[0]} {_layout(got)}, {sides[1]} {_layout(expected)}"
-    if got.is_complex():
-        got, expected = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, expected))
-    differs = (bits_of(got) != bits_of(expected)) & ~(got.isnan() & expected.isnan())
-    if not differs.any():
+    got, expected = _real(got), _real(expected)
+    if not (differs := _differing(got, expected)).any():
         return None
     first = differs.flatten().view(torch.uint8).argmax().cpu()
     index = tuple(map(int, torch.unravel_index(first, got.shape)))
@@ -99,8 +112,12 @@ def differences(
 ) -> list[str]:
     """One line for each tensor that differs, or that only one side has."""
     lines = [f"{name}: only the {sides[0]} has it" for name in got if name not in expected]
+    alike = [name for name, tensor in expected.items() if name in got and _layout(got[name]) == _layout(tensor)]
+    differ = _on_host([_differing(_real(got[name]), _real(expected[name])).any() for name in alike])
+    equal = {name for name, differs in zip(alike, differ, strict=True) if not differs}
     for name, tensor in expected.items():
-        if problem := difference(got[name], tensor, sides) if name in got else f"only the {sides[1]} has it":
+        if name not in equal:
+            problem = difference(got[name], tensor, sides) if name in got else f"only the {sides[1]} has it"
             lines.append(f"{name}: {problem}")
     return lines
 
@@ -109,8 +126,7 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def digest(tensor: Tensor) -> str:
-    """Equal, on any device, for tensors without a `difference`. The elements are mixed and summed where they lie."""
+def _mixed_sum(tensor: Tensor) -> Tensor:
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for number, piece in enumerate(tensor.detach().flatten().split(_DIGEST_PIECE)):
         words = torch.arange(len(piece), device=tensor.device).add_(number * _DIGEST_PIECE + 1).mul_(_ODD[0])
@@ -118,4 +134,14 @@ def digest(tensor: Tensor) -> str:
         for odd in _ODD[1:]:
             words.mul_(odd).bitwise_xor_(words >> 32 & 0xFFFFFFFF)
         total += words.sum()
-    return short_hash(f"{tensor.dtype} {list(tensor.shape)} {int(total)}")
+    return total
+
+
+def digests(tensors: Collection[Tensor]) -> list[str]:
+    """Equal, on any device, for tensors without a `difference`. The elements are mixed and summed where they lie."""
+    pairs = zip(tensors, _on_host(list(map(_mixed_sum, tensors))), strict=True)
+    return [short_hash(f"{tensor.dtype} {list(tensor.shape)} {total}") for tensor, total in pairs]
+
+
+def digest(tensor: Tensor) -> str:
+    return digests([tensor])[0]

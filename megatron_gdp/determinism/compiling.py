@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 from ..ops.arithmetic import backend
 from .entry import Case, Entry
 from .runner import Outcome, failure, untimed_autotuning
-from .trial import build_arguments
+from .trial import build_arguments, launches
 
 # The most shared memory that a program can have, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -60,13 +60,13 @@ def _compiling(capability: int) -> Iterator[list[Any]]:
 
 def _is_diagonal(code: str, value: str) -> bool:
     """Whether it is `tl.where(i == j, x, 0.0)` on a square tile, which any order sums alike."""
-    choice = re.search(rf"{value} = arith\.select (%\w+), %\w+, (%\w+) : tensor<(\d+)x\3xi1>", code)
+    choice = re.search(rf"{value} = arith\.select (%\w+), %\w+, (%\w+) : tensor<(\d+)x\3xi1\b", code)
     return bool(choice and f"{choice[1]} = arith.cmpi eq" in code and f"{choice[2]} = arith.constant dense<0.0" in code)
 
 
 def _hazards(kernel: Any) -> Iterator[str]:
     """What the interpreter cannot show, since it runs one program at a time and has no registers."""
-    code = kernel.asm["ttir"]
+    code = kernel.asm.get("ttir") or kernel.asm["ttgir"]  # Gluon starts at the second
     if kernel.metadata.enable_fp_fusion and "arith.mulf" in code and re.search(r"arith\.(add|sub)f", code):
         yield "lets the compiler fuse multiplies and adds; launch it with enable_fp_fusion=False"
     if _FLOAT_ATOMIC.search(code):
@@ -85,19 +85,21 @@ def compile_case(entry: Entry, case: Case, capabilities: Sequence[int] = tuple(S
         arguments = build_arguments(case, torch.device("cpu"))
     except Exception:
         return failure()
+    launched: set[str] = set()
     for capability in capabilities:
         forced: list[Any] = [setting.force for setting in entry.settings_for(case) if capability == TUNED_FOR]
-        with _compiling(capability) as compiled:
+        with _compiling(capability) as compiled, launches(entry.kernels) as met:
             for force in [nullcontext, *forced]:
                 try:
                     with force():
                         entry.run(*arguments)
                 except Exception:
                     problems.append(f"for sm_{capability}: {failure().problems[0]}")
+        launched |= met
         for kernel in compiled:
             problems += [f"{kernel.name} {hazard}" for hazard in _hazards(kernel)]
             if (needed := kernel.metadata.shared) > (limit := SHARED_MEMORY[capability]):
                 line = f"{kernel.name} needs {needed} bytes of shared memory, and sm_{capability} has {limit}"
                 (problems if capability == TUNED_FOR else unfit).append(line)
     skipped = "it compiles but could not start: " + "; ".join(dict.fromkeys(unfit)) if unfit else None
-    return Outcome(list(dict.fromkeys(problems)), skipped=skipped)
+    return Outcome(list(dict.fromkeys(problems)), frozenset(launched), skipped)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
+from triton.experimental.gluon._runtime import GluonJITFunction
 
 # The check that compares `run` with `reference`, for each kind of entry.
 FIRST_CHECK = {"kernel": "reference", "library": "repeat", "model": "models"}
@@ -48,6 +50,16 @@ class Case:
     sweep: bool = False  # one of many that differ only in their values, and so is only compared with the reference
     portable: bool = False  # a CPU builds the same arguments, and its reference gives the GPU's bits
     batch: Batching | None = None  # in place of the entry's
+    sanitize: bool = False  # small enough for compute-sanitizer, although it is gpu_only
+
+    @property
+    def small(self) -> bool:
+        return self.sanitize or not self.gpu_only
+
+
+def cases_for(shapes: Mapping[str, Any], arguments: Callable[[Any, torch.device], tuple[Any, ...]]) -> list[Case]:
+    """A case for each named shape, which has a `gpu_only`."""
+    return [Case(name, partial(arguments, shape), shape.gpu_only) for name, shape in shapes.items()]
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,11 @@ def kernel_function(kernel: Any) -> Any:
     while hasattr(kernel.fn, "fn"):
         kernel = kernel.fn
     return kernel
+
+
+def is_gluon(kernel: Any) -> bool:
+    """Such a kernel is written for one kind of chip, and the interpreter cannot run it."""
+    return isinstance(kernel_function(kernel), GluonJITFunction)
 
 
 def kernel_name(kernel: Any) -> str:

@@ -62,10 +62,13 @@ class Record:
     failed: list[str] = field(default_factory=list)
     results: dict[str, str] = field(default_factory=dict)  # by case, the digests of its inputs and its results
 
-    def updated(self, newer: Self) -> Self:
+    def matches(self, other: Self) -> bool:
         """Checks add up only while the code, the machine and the results stay the same."""
-        same = (self.source, self.cases, self.machine) == (newer.source, newer.cases, newer.machine)
-        if not same or any(self.results.get(case, digests) != digests for case, digests in newer.results.items()):
+        same = (self.source, self.cases, self.machine) == (other.source, other.cases, other.machine)
+        return same and all(self.results.get(case, digests) == digests for case, digests in other.results.items())
+
+    def updated(self, newer: Self) -> Self:
+        if not self.matches(newer):
             return newer
         return dataclasses.replace(
             newer,
@@ -114,6 +117,12 @@ def merged(older: Evidence, newer: Evidence) -> Evidence:
 
 def blank_records(entries: Iterable[Entry], machine: Mapping[str, str]) -> Evidence:
     return {entry.name: Record(source_hash(entry), cases_hash(entry), describe(machine)) for entry in entries}
+
+
+def held(evidence: Evidence, blank: Evidence) -> set[tuple[str, str]]:
+    """Each entry with each check that it passed with the code and on the machine of its blank record."""
+    current = (name for name in blank.keys() & evidence.keys() if evidence[name].matches(blank[name]))
+    return {(name, check) for name in current for check in evidence[name].passed}
 
 
 def gathered(report: Report, blank: Evidence) -> Evidence:

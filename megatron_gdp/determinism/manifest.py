@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from . import cases
-from .entry import FIRST_CHECK, Entry, kernel_function
+from .entry import FIRST_CHECK, Case, Entry, kernel_function
 
 
 def load_module(source: str) -> ModuleType:
@@ -63,6 +63,11 @@ def entries(source: str | None = None) -> Mapping[str, Entry]:
             _check(entry)
             found[entry.name] = entry
     return found
+
+
+def find(source: str | None, entry: str, case: str) -> tuple[Entry, Case]:
+    found = entries(source)[entry]
+    return found, next(each for each in found.cases if each.name == case)
 
 
 def sources(source: str | None) -> list[Path]:

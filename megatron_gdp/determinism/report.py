@@ -12,8 +12,10 @@ from xml.etree import ElementTree
 from rich.table import Table
 from rich.text import Text
 
-from .entry import Entry, kernel_name
+from .compiling import TUNED_FOR
+from .entry import Entry, is_gluon, kernel_name
 from .runner import Digests, Outcome
+from .sanitizer import TOOLS
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "not run"
 # What these show does not depend on there being a GPU.
@@ -36,6 +38,10 @@ def verdict(outcome: Outcome) -> str:
     return FAILED if outcome.problems else SKIPPED if outcome.skipped else PASSED
 
 
+def _has_passed(outcome: Outcome | None) -> bool:
+    return outcome is not None and verdict(outcome) == PASSED
+
+
 @dataclass
 class Report:
     """`outcomes` has every check that was asked for, whether or not this machine can run it."""
@@ -52,15 +58,26 @@ class Report:
         options = [*manifest, "--only", f"{key.entry}/{key.case}", "--checks", key.check]
         return shlex.join(["megatron-gdp", "determinism", "check", *options])
 
-    def add(self, key: Key, outcome: Outcome) -> Outcome:
-        """An entry's last comparison also fails if all of them passed without launching one of its kernels."""
-        self.outcomes[key] = outcome
+    def _unlaunched(self, key: Key) -> list[Any]:
+        """Once a check has passed on all of an entry's cases, the kernels that none of them launched."""
         entry = self.entries[key.entry]
-        every = [self.outcomes.get(key._replace(case=case.name)) for case in entry.cases]
-        if key.check == "reference" and all(each and verdict(each) == PASSED for each in every):
-            launched = {kernel for each in every if each for kernel in each.launched}
-            if missing := [name for name in map(kernel_name, entry.kernels) if name not in launched]:
-                self.outcomes[key] = Outcome([f"no case launches {', '.join(missing)}"])
+        cases = [case for case in entry.cases if key.check not in TOOLS or case.small]
+        every = [self.outcomes.get(key._replace(case=case.name)) for case in cases]
+        if key.check not in ("reference", "compile", *TOOLS) or not all(map(_has_passed, every)):
+            return []
+        launched = {kernel for each in every if each for kernel in each.launched}
+        return [kernel for kernel in entry.kernels if kernel_name(kernel) not in launched]
+
+    def add(self, key: Key, outcome: Outcome) -> Outcome:
+        """The last case of an entry answers for any of its kernels that the check never met."""
+        self.outcomes[key] = outcome
+        tuned = key.check == "compile" or (self.machine or {}).get("architecture") == f"sm_{TUNED_FOR}"
+        if missing := ", ".join(kernel_name(each) for each in self._unlaunched(key) if tuned or not is_gluon(each)):
+            self.outcomes[key] = (
+                Outcome(skipped=f"no small case launches {missing}")
+                if key.check in TOOLS
+                else Outcome([f"no case launches {missing}"])
+            )
         return self.outcomes[key]
 
     def _simulated(self, key: Key) -> bool:
@@ -110,6 +127,10 @@ class Report:
                 "NOT CHECKED: any compiled kernel's results. Kernels ran in Triton's interpreter, which tests their "
                 "logic with the references' own arithmetic, and whole models ran on the references."
             )
+        compared = {key: outcome for key, outcome in self.outcomes.items() if key.check == "reference"}
+        gluon = {kernel_name(each) for key in compared for each in self.entries[key.entry].kernels if is_gluon(each)}
+        if unused := sorted(gluon.difference(*(outcome.launched for outcome in compared.values()))):
+            lines.append(f"NOT CHECKED: the results of {', '.join(unused)}: no case ran these Gluon kernels here.")
         reasons = defaultdict(list)
         for key, outcome in self.outcomes.items():
             if verdict(outcome) == SKIPPED:
@@ -125,6 +146,7 @@ class Report:
             key._asdict()
             | {"verdict": verdict(outcome), "on_gpu": self.machine is not None, "problems": list(outcome.problems)}
             | {"reason": outcome.skipped, "command": self.command(key)}
+            | {"seconds": round(outcome.seconds, 3), "compiling": round(outcome.compiling, 3)}
             for key, outcome in self.outcomes.items()
         ]
         return {"status": int(self.status), "machine": self.machine, "results": results}
@@ -139,7 +161,9 @@ class Report:
             )
             for key in keys:
                 outcome, name = self.outcomes[key], f"{key.case}: {key.check}{' (CPU only)' * self._simulated(key)}"
-                test = ElementTree.SubElement(suite, "testcase", classname=entry, name=name)
+                test = ElementTree.SubElement(
+                    suite, "testcase", classname=entry, name=name, time=f"{outcome.seconds:.3f}"
+                )
                 if outcome.problems:
                     text = re.sub(r"[\x00-\x08\x0b-\x1f]", "", "\n".join([*outcome.problems, self.command(key)]))
                     ElementTree.SubElement(test, "failure", message=text.partition("\n")[0]).text = text

@@ -13,7 +13,7 @@ from triton.runtime import Autotuner
 from ..ops.arithmetic import backend
 from ..ops.arithmetic.interpreter import interpreting
 from . import invariance
-from .compare import digest, short_hash
+from .compare import digests, short_hash
 from .entry import FIRST_CHECK, Case, Entry
 from .trial import Trial
 
@@ -40,6 +40,8 @@ class Outcome:
     launched: frozenset[str] = frozenset()
     skipped: str | None = None  # why
     digests: Digests | None = None
+    seconds: float = 0.0
+    compiling: float = 0.0  # of those seconds
 
 
 def failure() -> Outcome:
@@ -59,7 +61,7 @@ def _on_cpu() -> Iterator[None]:
 
 
 def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: digest(tensor) for name, tensor in tensors.items()}
+    return dict(zip(tensors, digests(tensors.values()), strict=True))
 
 
 def _step(trial: Trial, step: str, inputs: str) -> Outcome:

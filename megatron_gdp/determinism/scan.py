@@ -46,6 +46,12 @@ def _calls(tree: ast.AST) -> list[ast.Call]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
+def _used(function: ast.AST) -> Iterator[ast.AST]:
+    """What it calls, and what it hands to Gluon's warp_specialize."""
+    for call in _calls(function):
+        yield from ast.walk(call) if _last_name(call.func) == "warp_specialize" else [call.func]
+
+
 def _inside(name: str, prefixes: Iterable[str]) -> bool:
     return any(f"{name}.".startswith(f"{prefix}.") for prefix in prefixes)
 
@@ -118,17 +124,16 @@ class _Module:
 
 
 def _kernels(modules: list[_Module]) -> Iterator[Site]:
-    """Triton functions that are launched by name, or that nothing calls although they touch memory or a program id."""
+    """Triton functions that are launched by name, or that no other uses although they touch memory or a program id."""
     every_call = [call for module in modules for call in _calls(module.tree)]
     launched = {_last_name(call.func.value) for call in every_call if isinstance(call.func, ast.Subscript)}
     launched |= {_last_name(call.args[0]) for call in every_call if _last_name(call.func) == "launch" and call.args}
-    callees = {
-        Site(f"{module.name}.{node.name}", KERNEL, module.file, node.lineno): {
-            _last_name(call.func) for call in _calls(node)
-        }
+    functions = {
+        Site(f"{module.name}.{node.name}", KERNEL, module.file, node.lineno): node
         for module in modules
         for node in module.triton_functions()
     }
+    callees = {site: set(map(_last_name, _used(node))) for site, node in functions.items()}
     placed = {"program_id", "store", "atomic_add"}
     while more := {site.name.rpartition(".")[2] for site, called in callees.items() if called & placed} - placed:
         placed |= more

@@ -5,6 +5,7 @@ is passed around, only those members count whose names the reached code mentions
 """
 
 import ast
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.runtime import KernelInterface
+from triton.runtime.jit import JITCallable
 
 from ..ops.arithmetic import assembler
 from ..ops.arithmetic.launch import launch
@@ -29,7 +31,7 @@ from .syntax import read_code, spelled, without_docstrings
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, tl.dtype)
 _SPECIAL_METHODS = {"__init__", "__post_init__", "__call__", "__getitem__", "__iter__", "__len__", "__enter__"}
-_CALLED_BY_TORCH = {"forward", "backward"}
+_USED_BY_LIBRARIES = {"forward", "backward", "hash_attrs"}  # the last holds the constructor of a Triton aggregate
 _ABSENT = object()
 
 
@@ -41,7 +43,7 @@ class _Walk:
         self.functions: set[str] = set()
         self._packages = packages
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._mentioned = _SPECIAL_METHODS | _CALLED_BY_TORCH
+        self._mentioned = _SPECIAL_METHODS | _USED_BY_LIBRARIES
         self._members: list[dict[str, Any]] = []  # of classes and modules, until something mentions them
 
     def _owns(self, module: str | None) -> bool:
@@ -71,7 +73,7 @@ class _Walk:
         match value:
             case Enum() | tl.constexpr():
                 return [("value", value.value)]
-            case KernelInterface():
+            case KernelInterface() | JITCallable():
                 return [(name, getattr(value, name)) for name in ("fn", "configs", "values") if hasattr(value, name)]
             case functools.partial():
                 return [("partial", (value.func, value.args, value.keywords))]
@@ -95,7 +97,8 @@ class _Walk:
             return [("wrapped", value.__wrapped__)]
         if id(value) in self._seen:
             return [("again", self._seen[id(value)][0])]
-        if self._owns(type(value).__module__) or type(value).__name__ == "Config":  # an autotuner's
+        # Of other libraries' values, Gluon's layouts and an autotuner's configurations count by their contents.
+        if self._owns(type(value).__module__) or dataclasses.is_dataclass(value) or type(value).__name__ == "Config":
             self._seen[id(value)] = len(self._seen), value
             slots = {name: getattr(value, name) for name in getattr(value, "__slots__", ())}
             return [("type", type(value)), *sorted((getattr(value, "__dict__", {}) | slots).items())]

@@ -18,15 +18,14 @@ AGAIN_AND_FIRST = ("this run", "first run")
 @contextmanager
 def _nan_allocations() -> Iterator[None]:
     """torch.empty gives NaN or the largest integer, so an unwritten element cannot be right by luck."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # use_deterministic_algorithms would take seconds to import Inductor
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*deterministic.*")
             yield
     finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.set_deterministic_debug_mode(mode)
 
 
 @contextmanager

@@ -34,8 +34,9 @@ def _engine(model: GDPModel, **options: Any) -> LLM:
         "max_context": MAX_CONTEXT,
         "kv_cache_tokens": 4 * MAX_CONTEXT,
         "state_snapshots": 4,
+        "max_tokens_per_step": 2 * MAX_CONTEXT,
+        "adaptive_drafts": False,
     }
-    limits["max_tokens_per_step"] = 2 * MAX_CONTEXT
     return LLM(model, **(limits | options))
 
 

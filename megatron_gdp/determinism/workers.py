@@ -74,13 +74,22 @@ class Worker[Job, Result]:
 
 
 def run_jobs[Job, Result](
-    work: Work[Job, Result], jobs: Iterable[Job], processes: int, timeout: float
+    work: Work[Job, Result],
+    jobs: Iterable[Job],
+    processes: int,
+    timeout: float,
+    group: Callable[[Job], object] = lambda job: None,
 ) -> Iterator[tuple[Job, list[Result | Lost]]]:
-    """Spread the jobs over workers and yield the results as they come."""
+    """Spread the jobs over workers and yield the results as they come. Jobs of two groups never share a process."""
     workers: dict[int, Worker[Job, Result]] = {}
+    latest = threading.local()
 
     def run(job: Job) -> tuple[Job, list[Result | Lost]]:
-        return job, workers.setdefault(threading.get_ident(), Worker(work, timeout)).results(job)
+        worker = workers.setdefault(threading.get_ident(), Worker(work, timeout))
+        if getattr(latest, "group", None) != group(job):
+            worker.stop()
+        latest.group = group(job)
+        return job, worker.results(job)
 
     threads = ThreadPoolExecutor(processes)
     try:

@@ -1,9 +1,7 @@
 """Cases for the kernels of the hyper-connections."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from ...ops.hyper.gates_backward import gates_backward_kernel, launch_gates_back
 from ...ops.hyper.layout import padded_logits
 from ...ops.hyper.overlaps import launch_overlaps, overlaps_kernel
 from ...ops.hyper.streams_backward import launch_streams_backward, streams_backward_kernel
-from ..entry import ROW_BY_ROW, Batching, Case, Entry
+from ..entry import ROW_BY_ROW, Batching, Entry, cases_for
 from ..forcing import constants
 
 
@@ -102,10 +100,6 @@ _SHAPES = {
 }
 
 
-def _cases(arguments: Callable[[_Shape, torch.device], tuple[Any, ...]]) -> list[Case]:
-    return [Case(name, partial(arguments, shape), shape.gpu_only) for name, shape in _SHAPES.items()]
-
-
 def _rows(*places: int) -> Batching:
     return Batching([*(f"arguments[{place}]" for place in places), "result"])
 
@@ -116,7 +110,7 @@ ENTRIES = [
         [project.project_kernel, pre.pre_kernel],
         pre.launch_pre,
         reference.pre_reference,
-        _cases(_pre),
+        cases_for(_SHAPES, _pre),
         settings=[constants(project, ["two streams", "many rows"], FEW_ROWS=rows) for rows in (0, math.inf)],
         batch=_rows(0),
     ),
@@ -125,7 +119,7 @@ ENTRIES = [
         [post.post_kernel],
         post.launch_post,
         reference.post_reference,
-        _cases(_post),
+        cases_for(_SHAPES, _post),
         batch=Batching(["arguments"]),
     ),
     Entry(
@@ -133,7 +127,7 @@ ENTRIES = [
         [head.head_kernel],
         head.launch_head,
         reference.head_reference,
-        _cases(_head),
+        cases_for(_SHAPES, _head),
         settings=[constants(head, ["two streams", "many rows"], FEW_ROWS=rows) for rows in (0, math.inf)],
         batch=_rows(0),
     ),
@@ -142,7 +136,7 @@ ENTRIES = [
         [post.total_kernel],
         post.launch_total,
         reference.total_reference,
-        _cases(_total),
+        cases_for(_SHAPES, _total),
         batch=ROW_BY_ROW,
     ),
     Entry(
@@ -150,7 +144,7 @@ ENTRIES = [
         [overlaps_kernel],
         launch_overlaps,
         backward_reference.overlaps_reference,
-        _cases(_overlaps),
+        cases_for(_SHAPES, _overlaps),
         batch=ROW_BY_ROW,
     ),
     Entry(
@@ -158,7 +152,7 @@ ENTRIES = [
         [gates_backward_kernel],
         launch_gates_backward,
         backward_reference.gates_backward_reference,
-        _cases(_gates_backward),
+        cases_for(_SHAPES, _gates_backward),
         batch=_rows(0, 1, 2),
     ),
     Entry(
@@ -166,7 +160,7 @@ ENTRIES = [
         [streams_backward_kernel],
         launch_streams_backward,
         backward_reference.streams_backward_reference,
-        _cases(_streams_backward),
+        cases_for(_SHAPES, _streams_backward),
         batch=_rows(0, 1, 2, 3, 5, 6),
     ),
 ]

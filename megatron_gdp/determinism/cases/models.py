@@ -17,11 +17,12 @@ MODELS: list[tuple[str, str, dict[str, Any], bool]] = [
     ("mhc", "tiny-mhc", {}, False),
     ("800m layers", "800m", {"hybrid_layer_pattern": "M-*-", "vocab_size": BYTES}, True),
 ]
-# By name, the options for LLM, and the head that the model needs for them.
+# By name, the options for LLM, and the head that the model needs for them. Random heads draft badly, and an adaptive
+# budget would soon stop verifying them, so only one has it.
 DRAFTERS: dict[str, tuple[dict[str, Any], str | None]] = {
     "ngram": ({"drafter": "ngram"}, None),
     "scripted": ({"drafter": "scripted"}, None),
-    "mtp": ({"drafter": "mtp"}, "mtp"),
+    "mtp": ({"drafter": "mtp", "adaptive_drafts": True}, "mtp"),
     "eagle": ({"drafter": "eagle"}, "eagle"),
     "eagle_tree": ({"drafter": "eagle", "draft_topk": 2}, "eagle"),
     "dspark": ({"drafter": "dspark"}, "dspark"),
@@ -93,7 +94,7 @@ ENTRIES = [
         partial(_late, "trained"),
         partial(_late, "trained"),
         [
-            Case("tiny", partial(_text, "--preset tiny")),
+            Case("plain", partial(_text, "--preset tiny")),
             Case("mhc with mtp", partial(_text, "--preset tiny-mhc --mtp-num-layers 1"), gpu_only=True),
         ],
         kind="model",

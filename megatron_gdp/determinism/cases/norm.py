@@ -1,9 +1,7 @@
 """Cases for the kernels of rms_norm and gated_rms_norm."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from ...ops.norm import backward, forward
 from ...ops.norm.backward import launch_norm_backward, norm_backward_kernel
 from ...ops.norm.forward import launch_norm_forward, norm_forward_kernel
 from ...ops.norm.reference import norm_backward_reference, norm_forward_reference
-from ..entry import Batching, Case, Entry
+from ..entry import Batching, Entry, cases_for
 from ..forcing import constants
 
 
@@ -67,18 +65,13 @@ _SHAPES = {
     "wide": _Shape(35, 5120, 5120, torch.float32, gated=False, gpu_only=True),
 }
 
-
-def _cases(arguments: Callable[[_Shape, torch.device], tuple[Any, ...]]) -> list[Case]:
-    return [Case(name, partial(arguments, shape), shape.gpu_only) for name, shape in _SHAPES.items()]
-
-
 ENTRIES = [
     Entry(
         "norm.forward",
         [norm_forward_kernel],
         launch_norm_forward,
         norm_forward_reference,
-        _cases(_forward),
+        cases_for(_SHAPES, _forward),
         settings=[constants(forward, ["plain", "norm first", "800m gated"], MANY_ROWS=rows) for rows in (0, math.inf)],
         batch=Batching(["arguments[0]", "arguments[1]", "result"]),
     ),
@@ -87,7 +80,7 @@ ENTRIES = [
         [norm_backward_kernel],
         launch_norm_backward,
         norm_backward_reference,
-        _cases(_backward),
+        cases_for(_SHAPES, _backward),
         settings=[constants(backward, ["plain", "800m gated"], WIDEST_STAGED=0)],
         batch=Batching(["arguments[0]", "arguments[1]", "arguments[2]", "arguments[4]", "result[0]"]),
     ),

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..arithmetic import device
 from ..arithmetic.launch import await_inputs, launch
 from .gates import inverse_rms, pre_gates, scaled_logits
-from .layout import HEAD_LANES, Mixing, power_of_two
+from .layout import HEAD_LANES, Mixing
 from .streams import load_each, weighted_sum
 
 FEW_ROWS = 128
@@ -73,13 +73,13 @@ def head_kernel(
 def launch_head(streams: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor]:
     rows, count, width = streams.shape
     out, logits = streams.new_empty(rows, width), streams.new_empty(rows, count + 1, dtype=torch.float32)
-    lanes = min(HEAD_LANES, power_of_two(count * width))
+    lanes = min(HEAD_LANES, triton.next_power_of_2(count * width))
     block, stages = NARROW if rows <= FEW_ROWS else WIDE
     launch(
         head_kernel,
         (triton.cdiv(rows, block),),
         *(streams, mixing.weight, mixing.bias, mixing.scales, out, logits, rows, mixing.eps),
-        *(count, width, lanes, min(BLOCK_CHANNELS, power_of_two(width)), block, stages),
+        *(count, width, lanes, min(BLOCK_CHANNELS, triton.next_power_of_2(width)), block, stages),
         num_warps=max(1, lanes // LANES_PER_WARP),
         maxnreg=MAX_REGISTERS,
         early=True,

@@ -9,6 +9,7 @@ With n streams, a sublayer has 2n + n² logits a row (pre, post, and C row by ro
 
 from typing import NamedTuple
 
+import triton
 from torch import Tensor
 
 STREAM_COUNTS = (2, 4)
@@ -39,10 +40,6 @@ class InputNorm(NamedTuple):
     zero_centered: bool = False
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def padded_logits(logits: int) -> int:
     """Columns for the logits and one more, in a size that a tensor core takes."""
-    return max(16, power_of_two(logits + 1))
+    return max(16, triton.next_power_of_2(logits + 1))

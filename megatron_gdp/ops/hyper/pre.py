@@ -9,7 +9,7 @@ from ..arithmetic import device
 from ..arithmetic.launch import await_inputs, launch
 from ..norm import groups
 from .gates import inverse_rms, pick, pre_gates, scaled_logits
-from .layout import InputNorm, Mixing, power_of_two
+from .layout import InputNorm, Mixing
 from .project import launch_project
 from .sinkhorn import as_matrix, columns_of, sinkhorn, store_matrix
 from .streams import load_each, weighted_sum
@@ -104,7 +104,7 @@ def launch_pre(
     normed = streams.new_empty(rows, width)
     mix, logits = (streams.new_empty(rows, columns, dtype=torch.float32) for columns in (size - count, size + 1))
     collapsed = torch.empty_like(normed) if keep_collapsed else None
-    padded, (_, splits, columns) = power_of_two(width), parts.shape
+    padded, (_, splits, columns) = triton.next_power_of_2(width), parts.shape
     launch(
         pre_kernel,
         (triton.cdiv(rows, MIXED_ROWS) + rows,),

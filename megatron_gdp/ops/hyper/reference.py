@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 
 from ..arithmetic import eager
 from ..norm.reference import norm_forward_reference
-from .layout import GATE_EPS, HEAD_LANES, REMAINDER_SCALE, SPLIT, SQUARE_LANES, InputNorm, Mixing, power_of_two
+from .layout import GATE_EPS, HEAD_LANES, REMAINDER_SCALE, SPLIT, SQUARE_LANES, InputNorm, Mixing
 
 
 def in_turn(terms: Iterable[Tensor]) -> Tensor:
@@ -23,7 +24,8 @@ def _blocks(x: Tensor, size: int) -> Tensor:
 
 def lane_sum(terms: Tensor, lanes: int) -> Tensor:
     # Lanes start at +0 and so never hold -0: leaving out the ones that stay empty changes no bit.
-    return eager.row_sum(in_turn(_blocks(terms, min(lanes, power_of_two(terms.shape[-1]))).unbind(-2)) + 0.0)
+    lanes = min(lanes, triton.next_power_of_2(terms.shape[-1]))
+    return eager.row_sum(in_turn(_blocks(terms, lanes).unbind(-2)) + 0.0)
 
 
 def weighted_sum(streams: Tensor, gates: Tensor) -> Tensor:

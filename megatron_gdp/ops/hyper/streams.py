@@ -3,15 +3,13 @@
 import triton
 import triton.language as tl
 
-from .layout import power_of_two
-
 BLOCK_CHANNELS = 1024
 CHANNELS_PER_WARP = 256  # one wide load a thread
 
 
 def channel_blocks(width: int) -> tuple[int, int, int]:
     """For a kernel that sums across streams only: blocks in a row, channels in a block, and warps."""
-    block = min(BLOCK_CHANNELS, power_of_two(width))
+    block = min(BLOCK_CHANNELS, triton.next_power_of_2(width))
     return triton.cdiv(width, block), block, max(1, block // CHANNELS_PER_WARP)
 
 

@@ -35,6 +35,14 @@ def peek_kernel(x, out):
 
 
 @triton.jit
+def race_kernel(x):
+    """Every thread writes and reads one word of shared memory."""
+    at = x + tl.arange(0, 128)
+    code: tl.constexpr = "{ .shared .b32 word; st.volatile.shared.b32 [word], $1; ld.volatile.shared.b32 $0, [word]; }"
+    tl.store(at, tl.inline_asm_elementwise(code, "=f,f", [tl.load(at)], tl.float32, is_pure=False, pack=1))
+
+
+@triton.jit
 def sum_kernel(x, out, WIDTH: tl.constexpr, HOW: tl.constexpr):
     row = tl.program_id(0) + tl.arange(0, 1)
     values = tl.load(x + row[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
@@ -111,6 +119,7 @@ ENTRIES = [
     Entry("fused", [square_kernel], partial(square, fuse=True), square_reference, VECTORS),
     Entry("unmasked load", [square_kernel], partial(square, mask_load=False), square_reference, VECTORS),
     Entry("unused load", [peek_kernel], peek, lambda x, out: out[:].copy_(x), SEVEN),
+    Entry("race", [race_kernel], partial(launch, race_kernel, (1,)), lambda x: None, MATRIX),
     Entry("unmasked store", [square_kernel], partial(square, mask_store=False), square_reference, VECTORS),
     Entry("unwritten padding", [sum_kernel], partial(sums, padding=1), partial(sums_reference, padding=1), MATRIX),
     Entry(

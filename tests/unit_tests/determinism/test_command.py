@@ -119,6 +119,12 @@ def test_a_crash_loses_only_its_own_job_and_keeps_the_results_before_it():
     assert results == [[2, 2], [2, Lost("its process ended with status 7")], [1], [2]]
 
 
+def test_jobs_of_two_groups_share_no_process():
+    jobs = [partial(zip, map(operator.call, [os.getpid]), [True]) for _ in range(3)]
+    first, second, third = (ids for _, ids in run_jobs(operator.call, jobs, 1, 600, lambda job: job is jobs[2]))
+    assert first == second != third
+
+
 def test_a_worker_takes_a_function_with_one_result():
     worker = Worker(tuple, 600)
     assert [worker.run([1, True]), worker.run([2, False])] == [1, 2]

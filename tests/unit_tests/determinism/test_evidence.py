@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_gdp.determinism import evidence, manifest
+from megatron_gdp.determinism import check, evidence, manifest
 from megatron_gdp.determinism.command import Check, Merge, Record, Verify
 from megatron_gdp.determinism.source import cases_hash, source_hash
 
@@ -91,6 +92,24 @@ def test_evidence_grows_check_by_check_and_goes_stale(user_manifest, machine, ca
     for edit, reason in [(("x + OFFSET", "OFFSET + x"), "its code"), (("torch.ones", "torch.zeros"), "its cases")]:
         status, printed = verify(user_manifest(edit))
         assert status == 1 and f"STALE, {reason}" in printed
+
+
+def test_a_record_that_was_cut_short_is_finished_by_the_next(user_manifest, machine, monkeypatch, capsys):
+    source, run_jobs = user_manifest(), check.run_jobs
+
+    def until_the_second_processes(work, jobs, *_):
+        yield from run_jobs(work, [job for job in jobs if not job.again])
+        signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(check, "run_jobs", until_the_second_processes)
+        Record(source).run()
+    assert Verify(source).run() == 3 and "but not run: processes" in capsys.readouterr().out
+    assert Record(source, missing=True).run() == 0 and "2 checks passed" in capsys.readouterr().out
+    assert Verify(source).run() == 0
+    assert Record(source, missing=True).run() == 0 and "already holds" in capsys.readouterr().out
+    machine["gpu"] = "another"
+    assert Record(source, missing=True).run() == 0 and "10 checks passed" in capsys.readouterr().out
 
 
 def test_a_failure_is_recorded_as_one(user_manifest, machine, capsys):
