@@ -8,7 +8,7 @@ from ..layers import Linear
 from ..models import GDPModel
 from .context import DynamicInferenceContext
 from .drafters.learned import LearnedDrafter
-from .pace import Cost, widths
+from .pace import Cost, HostCost, widths
 
 # Nominal rates of a data-centre GPU. They are constants, so that a workload takes the same steps on every run.
 LAUNCH = 2.5
@@ -17,6 +17,7 @@ PRODUCTS = 2e8  # multiplied and added in a microsecond
 ROW = 0.004  # what a row adds to a launch, apart from products
 LAUNCHES_PER_LINEAR = 2.5
 WIDE_STEP = 1.04  # the step kernels are slower for several tokens than for one
+HOST = HostCost(60, 4, 2)
 
 
 def _weights(module: nn.Module) -> list[Tensor]:

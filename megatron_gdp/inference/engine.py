@@ -11,7 +11,7 @@ from ..models import GDPModel
 from ..ops.sequences import Result
 from . import scoring
 from .context import DynamicInferenceContext
-from .costs import step_costs
+from .costs import HOST, step_costs
 from .pace import Pace
 from .results import decode_step
 from .runner import GraphRunner
@@ -47,7 +47,9 @@ class Engine:
     ) -> None:
         self._model, self._context, self._budget, self._graphs = model, context, budget, graphs
         self._speculation, self._learned = speculation, speculation.learned
-        self._pace = Pace(step_costs(model, context, self._learned)) if speculation.adaptive else None
+        self._pace = None
+        if speculation.adaptive:
+            self._pace = Pace(step_costs(model, context, self._learned), HOST, context.max_requests)
         self._caching = caching and (context.pools.snapshots > 0 or not context.recurrent)
         self._runner: GraphRunner | None = self._new_runner()
         self._stats = Stats()
@@ -86,7 +88,7 @@ class Engine:
             # With no step to overlap, waiting for the fingerprint costs nothing, and no step is wasted on a stale hit.
             if not under_way and self._caching and any(sample.request.cacheable for sample in self._live()):
                 self._check_weights(self.weights.read())
-            self._launch(runner, self._scheduler.schedule(self._width))
+            self._launch(runner, self._schedule())
             if under_way:
                 self._deliver()
         return under_way or bool(self._flights)
@@ -135,6 +137,21 @@ class Engine:
         groups = [*(flight.step.samples for flight in self._flights), self._scheduler.seated, self._scheduler.waiting]
         return (sample for group in groups for sample in group if not sample.closed)
 
+    def _schedule(self) -> Schedule:
+        pace, scheduler = self._pace, self._scheduler
+        if pace is None:
+            return scheduler.schedule()
+        if pace.due(len(scheduler.seated)):
+            left = None if scheduler.waiting else [one.request.limit - one.length for one in scheduler.seated]
+            pace.decide([sample.slot for sample in scheduler.seated], left)
+        step = scheduler.schedule(pace.width)
+        for admission in step.admissions:
+            pace.forget(admission.slot)
+        # It takes rows from the slowest samples, which pays only while others wait to replace the fast ones.
+        if scheduler.waiting and self._learned and self._learned.rates:
+            step.extras |= Extras.SHARING
+        return step
+
     def _launch(self, runner: GraphRunner, step: Schedule) -> None:
         context = self._context
         context.admit(step.admissions)
@@ -165,10 +182,11 @@ class Engine:
             request.logprobs.receive(position, table.wait())
         values = results.wait()
         picked = decode_step(values, len(step.samples), width)
-        if self._pace:
-            decoding = step.samples[: step.decoding]
-            left = None if self._scheduler.waiting else [sample.request.limit - sample.length for sample in decoding]
-            self._pace.observe(step.width, values.numpy()[: step.decoding, Result.EMITTED].copy(), left)
+        if self._pace and step.width > 1:
+            rows = values.numpy()[: step.decoding]
+            # A head lacks drafts only if it was not asked for them. Another drafter has then failed.
+            drafted = rows[:, Result.DRAFTED] if self._learned else step.width - 1
+            self._pace.observe([slot for slot, _ in step.entries[: step.decoding]], drafted, rows[:, Result.EMITTED])
         for sample, picks in zip(step.samples, picked, strict=True):
             if picks.token_ids and not sample.closed:
                 stats.request_steps += 1

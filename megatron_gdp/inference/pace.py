@@ -1,6 +1,5 @@
 """How many drafts a step verifies. Counts of accepted drafts decide, and never a clock."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,13 +8,18 @@ from numpy.typing import NDArray
 
 from ..ops.batch import MAX_STEP
 
-TOKENS = np.arange(MAX_STEP + 1)
-WINDOW_STEPS, WINDOW_ROUNDS = 16, 512  # a decision is due after either; a round is one sample in one step
-WINDOW_WEIGHT = 64  # the most rounds that a window counts as, so that a large batch is forgotten too
-MEMORY = 0.98  # of the evidence, in each step
-HOPE = 0.25  # the rounds of evidence that the best case counts as
-STRAGGLERS = 0.25  # the share of a batch that stands for its slowest samples
-MARGIN = 1.04  # by which another width must promise to be faster
+INTERVAL = 4  # steps between decisions
+IDLE_INTERVAL = 16  # the same without drafts, when nothing is learned
+MEMORY, SAMPLE_MEMORY = 0.99, 0.97  # what a step leaves of the evidence on the drafter, and on one sample
+LARGEST_BATCH = 4  # the most samples that a step counts as for the drafter, so that a large batch is forgotten too
+HOPE = 0.8  # the acceptance of a drafter of which nothing is known
+HOPE_WEIGHT, DRAFTER_WEIGHT = 1, 4  # in drafts: of that hope for a drafter, and of the drafter's record for a sample
+STRAGGLING = 8  # a sample's chance to be the last grows as this power of the steps that it still needs
+MARGIN = 1.03  # by which another width must promise to be faster
+
+# By the drafts verified and the tokens emitted: at each depth, whether a draft was tried, and whether it was accepted.
+_DRAFTED, _EMITTED, _REJECTED, _DEPTH = np.ogrid[:MAX_STEP, : MAX_STEP + 1, :2, : MAX_STEP - 1]
+OUTCOMES = (np.minimum(_DRAFTED, _EMITTED - _REJECTED) > _DEPTH).astype(float)
 
 
 class Cost(NamedTuple):
@@ -25,70 +29,77 @@ class Cost(NamedTuple):
     per_sample: float
 
 
+class HostCost(NamedTuple):
+    """Of launching a step and handing out its tokens, which overlaps the next step's work on the device."""
+
+    fixed: float = 0
+    per_sample: float = 0
+    per_token: float = 0
+
+
 def widths(max_width: int) -> list[int]:
     """Rows of a decoding sample. Each has graphs of its own, so they are few."""
     return [*(1 << power for power in range((max_width - 1).bit_length())), max_width]
 
 
 class Pace:
-    """Picks the width that promises the most tokens for its cost.
+    """Picks the width that promises to finish the running samples soonest.
 
-    What is known of a width fades while others run, toward the best that it could give. So the next one that could
-    pay is tried again after a while, the later the more it costs, and kept if acceptance has risen.
+    It knows how often the drafter is right at each depth, and how much better or worse it does on each sample. Both
+    fade, toward hope. So drafts that did not pay are tried again after a while, the later the more they cost.
     """
 
-    def __init__(self, costs: Mapping[int, Cost]) -> None:
-        self._costs, self.width = dict(sorted(costs.items())), max(costs)
-        self._evidence = {width: np.zeros(len(TOKENS)) for width in costs}  # rounds, by the tokens that they gave
-        self._previous = self.width
-        self._begin()
+    def __init__(self, costs: Mapping[int, Cost], host: HostCost, slots: int) -> None:
+        self._widths, self._host, self.width = sorted(costs), host, max(costs)
+        self._fixed, self._per_sample = np.array([costs[width] for width in self._widths], dtype=float).T
+        self._drafter = np.zeros(OUTCOMES.shape[2:])
+        self._samples, self._recent = np.zeros((2, slots, *OUTCOMES.shape[2:]))
+        self._steps = self._load = 0
 
-    def _begin(self) -> None:
-        self._steps = self._rounds = 0
-        self._window: list[NDArray[np.int32]] = []
+    def forget(self, slot: int) -> None:
+        """It has a new sample."""
+        self._samples[slot] = self._recent[slot] = 0
 
-    def observe(self, width: int, emitted: NDArray[np.int32], left: Sequence[int] | None = None) -> None:
-        """Note the tokens that a step of `width` gave each decoding sample.
+    def observe(self, slots: Sequence[int], drafted: NDArray[np.int32] | int, emitted: NDArray[np.int32]) -> None:
+        """Note the tokens that a step gave the samples in `slots`, for so many drafts each."""
+        self._recent[slots] += OUTCOMES[drafted, emitted]
 
-        `left` is how many each may still need, if no sample waits to replace them. The batch then takes as long as its
-        slowest samples do, so only those count.
-        """
-        previous, self._previous = self._previous, width
-        # The first step of a width may verify drafts that were made for another.
-        if not (previous == width == self.width and len(emitted)):
-            return
-        samples = len(emitted)
-        if left is not None and samples > 1:
-            emitted = emitted[np.argsort(left, kind="stable")[samples - math.ceil(samples * STRAGGLERS) :]]
-        self._window.append(emitted)
-        self._steps += 1
-        self._rounds += len(emitted)
-        if self._steps >= WINDOW_STEPS or self._rounds >= WINDOW_ROUNDS:
-            self._decide(samples)
-            self._begin()
+    def due(self, samples: int) -> bool:
+        """Count a step for so many samples, and say whether to `decide` first."""
+        self._steps += samples > 0
+        interval = INTERVAL if self.width > 1 else IDLE_INTERVAL
+        return samples > 0 and (self._steps >= interval or not self._load / 2 < samples < 2 * self._load)
 
-    def _decide(self, samples: int) -> None:
-        current = self.width
-        counts = np.bincount(np.concatenate(self._window), minlength=len(TOKENS))
-        counts[0] = 0  # samples that had ended
-        for evidence in self._evidence.values():
-            evidence *= MEMORY**self._steps
-        known = self._evidence[current]
-        known += counts * min(WINDOW_WEIGHT / self._rounds, 1)
-        if not known.any():
-            return
+    def decide(self, slots: Sequence[int], left: Sequence[int] | None) -> None:
+        """`left` is how many tokens each sample may still need, or None if others wait to replace them."""
+        self._drafter *= MEMORY**self._steps
+        self._drafter += self._recent.sum(0) * LARGEST_BATCH / max(self._load, LARGEST_BATCH)
+        self._samples *= SAMPLE_MEMORY**self._steps
+        self._samples += self._recent
+        self._recent.fill(0)
+        self._steps, self._load = 0, len(slots)
 
-        def hope(width: int) -> float:
-            """Its mean tokens, if samples that accept all their drafts now would accept all of its too."""
-            return float(known @ np.where(current <= TOKENS, width, np.minimum(TOKENS, width)) / known.sum())
+        now, tokens = self._widths.index(self.width), self._tokens(slots)
+        gains, costs = tokens / tokens[:, now, None], self._costs(len(slots), tokens.sum(0))
+        gain = gains.mean(0)
+        if left is not None:
+            # What a step would cost even for one sample is paid until the slowest has finished.
+            steps = np.maximum(left, 1) / tokens[:, now]
+            last, lasting = (steps / steps.max()) ** STRAGGLING, self._costs(1, tokens[0])[now] / costs[now]
+            gain += lasting * (last @ gains / last.sum() - gain)
+        gain[now] *= MARGIN
+        self.width = self._widths[(gain / costs).argmax()]
 
-        def cost(width: int) -> float:
-            fixed, per_sample = self._costs[width]
-            return (fixed + samples * per_sample) / (MARGIN if width == current else 1)
+    def _tokens(self, slots: Sequence[int]) -> NDArray[np.float64]:
+        """What a step of each width should give each sample, [samples, widths]."""
+        usual = [HOPE]  # the chance of a draft if those before it are right; each depth is the guess for the next
+        for tried, accepted in self._drafter.T.tolist():
+            usual.append((accepted + HOPE_WEIGHT * usual[-1]) / (tried + HOPE_WEIGHT))
+        chances, own, prior = np.array(usual[1:]), self._samples[slots], DRAFTER_WEIGHT * usual[1]
+        ease = (own[:, 1].sum(1) + prior) / (own[:, 0] @ chances + prior)
+        reached = np.minimum(ease[:, None] * chances, 1).cumprod(1)
+        return 1 + reached @ (np.arange(1, MAX_STEP)[:, None] < self._widths)
 
-        def speed(width: int) -> float:
-            own = self._evidence[width]
-            return float((own @ TOKENS + HOPE * hope(width)) / (own.sum() + HOPE) / cost(width))
-
-        wider = [width for width in self._costs if width > current and hope(width) / cost(width) > speed(current)]
-        self.width = max([width for width in self._costs if width <= current] + wider[:1], key=speed)
+    def _costs(self, samples: int, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+        host = self._host.fixed + samples * self._host.per_sample + tokens * self._host.per_token
+        return np.maximum(self._fixed + samples * self._per_sample, host)

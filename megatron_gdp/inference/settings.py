@@ -13,7 +13,8 @@ class Extras(IntFlag):
     PENALTIES = 1
     TOP_LOGPROBS = 2
     NOISE = 4  # for a learned drafter, which otherwise takes a plain argmax
-    ALL = PENALTIES | TOP_LOGPROBS | NOISE
+    SHARING = 8  # of rows, by the confidence of a learned drafter
+    ALL = PENALTIES | TOP_LOGPROBS | NOISE | SHARING
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Extras":

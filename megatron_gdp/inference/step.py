@@ -41,7 +41,7 @@ class DeviceStep:
     def __call__(self, shape: Shape, extras: Extras, width: int) -> Results:
         context, plan, learned = self._context, self.plan[: shape.entries], self._speculation.learned
         # When rows are short, a confident sample may take up to twice its share from the others.
-        rated = bool(learned and learned.rates) and 1 < width < context.max_step and shape.entries >= FEWEST_SHARING
+        rated = Extras.SHARING in extras and 1 < width < context.max_step and shape.entries >= FEWEST_SHARING
         count = (min(2 * width, context.max_step) if rated else width) - 1
         if rated and not shape.has_prefill:
             plan, width = share_rows(plan, context.drafts.confidences, shape.rows, count), 1 + count

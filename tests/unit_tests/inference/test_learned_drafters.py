@@ -179,7 +179,7 @@ def test_a_changing_budget_only_truncates_drafts(name, topk, prompt, drafts, sam
     params = [dataclasses.replace([GREEDY, SAMPLED][seed % 2], seed=seed, max_tokens=12) for seed in range(5)]
     llm = fixed(model, name, topk, adaptive_drafts=True)
     deltas, tokens = llm.stream(prompts, params), defaultdict(list)
-    llm._engine._pace.width = 1
+    llm._engine._pace.width, llm._engine._pace.due = 1, lambda samples: False
     for delta in deltas:
         llm._engine._pace.width = [1, 1, 2, 2, 4, 4][llm.stats.steps % 6]
         tokens[delta.index] += zip(delta.token_ids, delta.logprobs, strict=True)
@@ -200,10 +200,12 @@ def test_rows_go_to_the_drafts_that_are_likeliest_to_be_accepted(device):
     assert share_rows(plan, confidences, 10, 3).tolist() == [[1, 0, 2], [0, 2, 4], [3, 6, 1], [2, 7, 2], [-1, 9, 1]]
 
 
-def test_confidence_shortens_verification_under_load(prompt, same, monkeypatch):
-    model, prompts = shared_model("tiny"), [prompt(4, seed) for seed in range(4)]
-    llm, verified, launch = fixed(model, "dspark", adaptive_drafts=True), [], GraphRunner.launch
-    params, llm._engine._pace.width = dataclasses.replace(SAMPLED, max_tokens=18), 2
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_confidence_shortens_verification_while_samples_wait(waiting, prompt, same, monkeypatch):
+    model, prompts = shared_model("tiny"), [prompt(4, seed) for seed in range(4 + waiting)]
+    llm, verified, launch = fixed(model, "dspark", adaptive_drafts=True, max_requests=4), [], GraphRunner.launch
+    llm._engine._pace.width, llm._engine._pace.due = 2, lambda samples: False
+    params = dataclasses.replace(SAMPLED, max_tokens=18)
     wanted = fixed(model).generate(prompts, params)
 
     def watched(runner, entries, has_prefill, *arguments):
@@ -216,8 +218,8 @@ def test_confidence_shortens_verification_under_load(prompt, same, monkeypatch):
     same(llm.generate(prompts, params), wanted)
     for survival, drafted in verified[1:5]:
         best = survival.flatten().argsort(descending=True, stable=True)[:4]
-        assert drafted.tolist() == (best // COUNT).bincount(minlength=4).tolist()
-    assert any(len(set(drafted.tolist())) > 1 for _, drafted in verified[1:5])
+        assert drafted.tolist() == ((best // COUNT).bincount(minlength=4).tolist() if waiting else [1] * 4)
+    assert any(len(set(drafted.tolist())) > 1 for _, drafted in verified[1:5]) == waiting
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED])

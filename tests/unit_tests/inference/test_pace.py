@@ -6,22 +6,49 @@ import numpy as np
 import pytest
 
 from megatron_gdp import SamplingParams
-from megatron_gdp.inference.pace import Cost, Pace, widths
+from megatron_gdp.inference import engine
+from megatron_gdp.inference.pace import Cost, HostCost, Pace, widths
 
 # A model that is bound by its weights up to some hundred rows, with a drafter that costs a tenth of it for each draft.
 COSTS = {width: Cost(1000 + 100 * (width - 1), 2 + 4 * width) for width in widths(8)}
 
 
+def new_pace(costs=COSTS, host=None, slots=256):
+    return Pace(costs, host or HostCost(), slots)
+
+
+def step(pace, rng, slots, acceptance, left=None):
+    """The step's width, and the tokens of each sample. `acceptance` broadcasts to [samples, depths]."""
+    if pace.due(len(slots)):
+        pace.decide(slots, left)
+    emitted = 1 + (rng.random((len(slots), 7)) < acceptance)[:, : pace.width - 1].cumprod(1).sum(1)
+    pace.observe(slots, pace.width - 1, emitted)
+    return pace.width, emitted
+
+
+def cost(width, samples):
+    return COSTS[width].fixed + samples * COSTS[width].per_sample
+
+
 def run(pace, samples, acceptance, steps):
-    """The width of each step, and the tokens for a unit of cost over those of plain decoding."""
-    rng, used, tokens = np.random.default_rng(0), [], 0
-    for _ in range(steps):
-        used.append(width := pace.width)
-        emitted = 1 + (rng.random((samples, width - 1)) < acceptance).cumprod(1).sum(1)
-        pace.observe(width, emitted)
-        tokens += emitted.mean()
-    time = [fixed + samples * per_sample for fixed, per_sample in map(COSTS.get, [1, *used])]
-    return used, tokens * time[0] / sum(time[1:])
+    """While others wait: the width of each step, and the speed-up over plain decoding."""
+    rng = np.random.default_rng(0)
+    used, emitted = zip(*(step(pace, rng, np.arange(samples), acceptance) for _ in range(steps)), strict=True)
+    return list(used), np.mean(emitted) * cost(1, samples) / np.mean([cost(width, samples) for width in used])
+
+
+def finish(pace, acceptance, tokens=128):
+    """The speed-up of a batch that starts together and ends with its slowest sample."""
+    rng, left, time = np.random.default_rng(0), np.full(len(acceptance), tokens), 0
+    while len(slots := np.flatnonzero(left > 0)):
+        width, emitted = step(pace, rng, slots, acceptance[slots, None], left[slots])
+        left[slots] -= emitted
+        time += cost(width, len(slots))
+    return tokens * cost(1, len(left)) / time
+
+
+def fixed_paces():
+    return [new_pace({width: cost}) for width, cost in COSTS.items()]
 
 
 def test_the_widths_are_few():
@@ -29,40 +56,62 @@ def test_the_widths_are_few():
 
 
 @pytest.mark.parametrize("samples", [1, 32, 256])
-@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.8, 1])
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.8, 1, (0.95, 0.5, 0.1, 0, 0, 0, 0)])
 def test_it_comes_close_to_the_best_fixed_width_without_flapping(samples, acceptance):
-    best = max(run(Pace({width: cost}), samples, acceptance, 2000)[1] for width, cost in COSTS.items())
-    used, speed = run(Pace(COSTS), samples, acceptance, 2000)
+    best = max(run(pace, samples, acceptance, 1000)[1] for pace in fixed_paces())
+    used, speed = run(new_pace(), samples, acceptance, 1000)
     assert speed > 0.96 * best
-    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 40
+    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 20
+
+
+@pytest.mark.parametrize("samples", [1, 32, 256])
+def test_a_useless_drafter_costs_little_even_in_a_first_short_batch(samples):
+    assert finish(new_pace(), np.zeros(samples)) > 0.96
 
 
 @pytest.mark.parametrize("samples", [1, 256])
 def test_it_recovers_when_acceptance_rises(samples):
-    pace = Pace(COSTS)
+    pace = new_pace()
     assert np.median(run(pace, samples, 0, 1000)[0]) == 1
-    assert run(pace, samples, 1, 400)[0][-100:] == [8] * 100
+    assert run(pace, samples, 1, 600)[0][-100:] == [8] * 100
 
 
-def test_the_slowest_samples_decide_when_none_waits():
-    def usual_width(waiting):
-        pace, left, used = Pace(COSTS), np.full(32, 10_000), []
-        for _ in range(600):
-            used.append(width := pace.width)
-            emitted = np.where(np.arange(32) % 4, width, 1)  # a quarter of the samples accept nothing
-            pace.observe(width, emitted, None if waiting else left)
-            left -= emitted
-        return np.median(used)
+@pytest.mark.parametrize("worst", [0, 0.3, 0.6])
+def test_a_single_straggler_decides_when_none_waits(worst):
+    acceptance = np.array([worst] + [0.9] * 31)
+    assert finish(new_pace(), acceptance) > 0.92 * max(finish(pace, acceptance) for pace in fixed_paces())
+    assert np.median(run(new_pace(), 32, acceptance[:, None], 100)[0]) == 8
 
-    assert (usual_width(waiting=True), usual_width(waiting=False)) == (8, 1)
+
+def test_one_long_request_does_not_hide_the_load():
+    pace, rng, left = new_pace(slots=4096), np.random.default_rng(0), [8000] + [100] * 4095
+    assert [step(pace, rng, np.arange(4096), 0.3, left)[0] for _ in range(20)][-1] == 1
+
+
+def test_a_new_sample_inherits_nothing_from_its_slot():
+    def next_width(forgotten):
+        pace, acceptance = new_pace(), np.array([0] + [0.9] * 31)
+        run(pace, 32, acceptance[:, None], 50)
+        pace.forget(forgotten)
+        pace.decide([0], None)
+        return pace.width
+
+    assert next_width(forgotten=0) == 8 and next_width(forgotten=1) <= 2
 
 
 def test_load_alone_narrows_it():
-    pace = Pace(COSTS)
-    assert [np.median(run(pace, samples, 0.6, 600)[0]) for samples in (1, 2048, 1)] == [4, 2, 4]
+    pace = new_pace(slots=2048)
+    assert [np.median(run(pace, samples, 0.6, 200)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
 
 
-def test_an_engine_stops_drafting_and_starts_again(make_llm, model_with, scripted, same):
+def test_drafts_are_free_while_the_device_would_wait_for_the_host():
+    hosts = HostCost(), HostCost(per_sample=100)
+    device_bound, host_bound = (np.median(run(new_pace(host=host), 256, 0.3, 100)[0]) for host in hosts)
+    assert device_bound == 1 and host_bound >= 4
+
+
+def test_an_engine_stops_drafting_and_starts_again(make_llm, model_with, scripted, monkeypatch):
+    monkeypatch.setattr(engine, "step_costs", lambda *model: {width: COSTS[width] for width in widths(4)})
     model, params = model_with("*-"), SamplingParams(max_tokens=320, seed=0)
     wanted, drafter = make_llm(model, max_context=384).generate([[1]], params), scripted(length=384)
     for generated in range(60, 317):
