@@ -10,17 +10,19 @@ import torch
 import tyro
 
 from megatron_gdp import LLM, SamplingParams
-from megatron_gdp.models import load_checkpoint
+from megatron_gdp.models import GDPModel, build_model, load_checkpoint
 
-DRAFTERS = {
-    "n-gram": ("ngram", 1),
-    "MTP": ("mtp", 1),
-    "EAGLE chain": ("eagle", 1),
-    "EAGLE tree": ("eagle", 2),
-    "DSpark": ("dspark", 1),
+DRAFTERS = {  # the drafter, its draft_topk, and whether its head is the checkpoint's
+    "n-gram": ("ngram", 1, True),
+    "MTP": ("mtp", 1, True),
+    "EAGLE chain": ("eagle", 1, True),
+    "EAGLE tree": ("eagle", 2, True),
+    "DSpark": ("dspark", 1, True),
+    "random EAGLE": ("eagle", 1, False),
+    "random DSpark": ("dspark", 1, False),
 }
 GRAM = 4
-COLUMNS = "drafts", "tokens a round", "in fresh half", "tokens/s", "speed-up", "tokens differ", "logprobs differ"
+COLUMNS = "tokens a round", "in fresh half", "tokens/s", "speed-up", "tokens differ", "logprobs differ"
 
 
 @dataclass
@@ -31,15 +33,23 @@ class Run:
     seconds: float
 
 
-def run(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Run:
+def run(llm: LLM, prompts: list[list[int]], batch: int, params: SamplingParams) -> Run:
     token_ids, logprobs, rounds = [[] for _ in prompts], [[] for _ in prompts], [-1] * len(prompts)
     began = time.perf_counter()
-    for delta in llm.stream(prompts, params):
-        token_ids[delta.index] += delta.token_ids
-        logprobs[delta.index] += delta.logprobs
-        rounds[delta.index] += 1
+    for first in range(0, len(prompts), batch):
+        for delta in llm.stream(prompts[first : first + batch], params):
+            index = first + delta.index
+            token_ids[index] += delta.token_ids
+            logprobs[index] += delta.logprobs
+            rounds[index] += 1
     seconds = time.perf_counter() - began
     return Run(torch.tensor(token_ids), torch.tensor(logprobs), torch.tensor(rounds), seconds)
+
+
+def with_random_heads(model: GDPModel) -> GDPModel:
+    copy, heads = build_model(model.model_config), model.model_config.drafters
+    copy.load_state_dict({key: x for key, x in model.state_dict().items() if not key.startswith(heads)}, strict=False)
+    return copy
 
 
 def repeated_share(tokens: list[int]) -> float:
@@ -47,11 +57,30 @@ def repeated_share(tokens: list[int]) -> float:
     return 1 - len(set(grams)) / len(grams)
 
 
+def report(batch: int, plain: Run, drafted: dict[str, Run]) -> int:
+    """Print a table, and return how many tokens and logprobs differ."""
+    shares = torch.tensor([repeated_share(sample) for sample in plain.token_ids.tolist()])
+    (samples, tokens), faults = plain.token_ids.shape, 0
+    fresh = shares.argsort(stable=True)[: -(-samples // 2)]
+    print(f"\nBatch {min(batch, samples)}: {samples} samples of {tokens} tokens")
+    print(f"Without drafts: {samples * tokens / plain.seconds:.0f} tokens/s")
+    print(f"{GRAM}-grams that are repeats: {shares.mean():.0%}; in the fresh half {shares[fresh].mean():.0%}")
+    print(f"{'':14}" + "".join(f"{column:>17}" for column in COLUMNS))
+    for name, got in drafted.items():
+        wrong_tokens = int((got.token_ids != plain.token_ids).sum())
+        wrong_logprobs = int((got.logprobs.view(torch.int32) != plain.logprobs.view(torch.int32)).sum())
+        per_round = (f"{(tokens - 1) / rounds.float().mean():.2f}" for rounds in (got.rounds, got.rounds[fresh]))
+        speed = f"{samples * tokens / got.seconds:.0f}", f"{plain.seconds / got.seconds:.2f}"
+        print(f"{name:14}" + "".join(f"{cell:>17}" for cell in (*per_round, *speed, wrong_tokens, wrong_logprobs)))
+        faults += wrong_tokens + wrong_logprobs
+    return faults
+
+
 def main(
     checkpoint: Path = Path("runs/drafters/drafters"),
     prompts: Path = Path("runs/drafters/prompts.jsonl"),
-    batches: tuple[int, ...] = (1, 32),
-    drafts: tuple[int, ...] = (7,),
+    batches: tuple[int, ...] = (1, 32, 256),
+    drafts: int = 7,
     adaptive: bool = True,
     tokens: int = 128,
     fewest_prompts: int = 16,
@@ -63,8 +92,8 @@ def main(
     Args:
         checkpoint: A model with draft heads, as train_drafters.py writes it. Those that it lacks are left out.
         prompts: One {"text": ...} on each line.
-        batches: Requests that run at once.
-        drafts: Values of num_speculative_tokens.
+        batches: Requests that start together. The next ones wait for the slowest.
+        drafts: The value of num_speculative_tokens.
         adaptive: Whether the engine may verify fewer drafts.
         tokens: Tokens to generate for each prompt.
         fewest_prompts: A smaller batch takes this many prompts in turn.
@@ -72,39 +101,31 @@ def main(
         temperature: 0 is greedy.
     """
     model, tokenizer = load_checkpoint(checkpoint)
-    if tokenizer is None or tokens < GRAM:
-        sys.exit(f"expected a checkpoint with a tokenizer, and at least {GRAM} tokens")
+    if tokenizer is None or tokens < GRAM or min(runs, *batches) < 1:
+        sys.exit(f"expected a checkpoint with a tokenizer, at least {GRAM} tokens, and runs and batches of at least 1")
     encoded = [tokenizer.encode(json.loads(line)["text"]) for line in prompts.read_text("utf-8").splitlines()]
     params = SamplingParams(max_tokens=tokens, temperature=temperature, seed=0, ignore_eos=True)
-    limits = {"max_context": max(map(len, encoded)) + tokens, "prefix_caching": False, "adaptive_drafts": adaptive}
-    available, device, faults = ("ngram", *model.model_config.drafters), model.output_weight.device, 0
+    limits = {"max_context": max(map(len, encoded)) + tokens, "max_requests": max(batches), "prefix_caching": False}
+    untrained, device = with_random_heads(model), model.output_weight.device
+    print(
+        f"{'Up to ' * adaptive}{drafts} drafts on {torch.cuda.get_device_name() if device.type == 'cuda' else device}"
+    )
 
-    def best_run(batch: int, **options: object) -> Run:
-        llm = LLM(model, tokenizer=tokenizer, max_requests=batch, **limits, **options)
-        chosen = encoded[: max(batch, fewest_prompts)]
-        return min((run(llm, chosen, params) for _ in range(runs)), key=lambda one: one.seconds)
+    def best_runs(model: GDPModel, **options: object) -> dict[int, Run]:
+        llm, best = LLM(model, tokenizer=tokenizer, **limits, **options), {}
+        for batch in batches:
+            chosen = encoded[: max(batch, fewest_prompts)]
+            best[batch] = min((run(llm, chosen, batch, params) for _ in range(runs)), key=lambda one: one.seconds)
+        return best
 
-    for batch in batches:
-        plain = best_run(batch)
-        shares = torch.tensor([repeated_share(sample) for sample in plain.token_ids.tolist()])
-        fresh, count = shares.argsort(stable=True)[: -(-len(shares) // 2)], plain.token_ids.numel()
-        print(f"\nBatch {min(batch, len(shares))} on {device}: {len(shares)} samples of {tokens} tokens")
-        print(f"Without drafts: {count / plain.seconds:.0f} tokens/s")
-        print(f"{GRAM}-grams that are repeats: {shares.mean():.0%}; in the fresh half {shares[fresh].mean():.0%}")
-        print(f"{'':12}" + "".join(f"{column:>17}" for column in COLUMNS))
-        for name, (drafter, topk) in DRAFTERS.items():
-            for most in drafts if drafter in available else ():
-                got = best_run(batch, drafter=drafter, draft_topk=topk, num_speculative_tokens=most)
-                wrong_tokens = int((got.token_ids != plain.token_ids).sum())
-                wrong_logprobs = int((got.logprobs.view(torch.int32) != plain.logprobs.view(torch.int32)).sum())
-                per_round = (
-                    f"{(tokens - 1) / rounds.float().mean():.2f}" for rounds in (got.rounds, got.rounds[fresh])
-                )
-                speed = f"{count / got.seconds:.0f}", f"{plain.seconds / got.seconds:.2f}"
-                cells = f"up to {most}" if adaptive else most, *per_round, *speed, wrong_tokens, wrong_logprobs
-                print(f"{name:12}" + "".join(f"{cell:>17}" for cell in cells), flush=True)
-                faults += wrong_tokens + wrong_logprobs
-    return int(faults > 0)
+    plain, drafting = best_runs(model), {"num_speculative_tokens": drafts, "adaptive_drafts": adaptive}
+    drafted = {
+        name: best_runs(model if trained else untrained, drafter=drafter, draft_topk=topk, **drafting)
+        for name, (drafter, topk, trained) in DRAFTERS.items()
+        if drafter in ("ngram", *model.model_config.drafters)
+    }
+    faults = [report(batch, plain[batch], {name: got[batch] for name, got in drafted.items()}) for batch in batches]
+    return int(any(faults))
 
 
 if __name__ == "__main__":

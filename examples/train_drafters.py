@@ -20,7 +20,8 @@ from megatron_gdp.training.command import main as train
 
 END = "<|endoftext|>"
 HELD_OUT_SHARE = 20  # one file in this many
-PROMPTS, PROMPT_CHARACTERS = 64, 320
+PROMPTS, PROMPT_CHARACTERS = 256, 320
+PROMPT_PLACES = 1 / 2, 1 / 4, 3 / 4, 0, 7 / 8, 3 / 8  # among a file's definitions; later ones are used if files are few
 TOKENIZER_FILES = 100
 FILE_BYTES = range(2_000, 200_000)  # larger ones are mostly generated tables
 
@@ -37,13 +38,13 @@ class Size:
 SIZES = {
     "gpu": Size(
         None,
-        500,
-        600,
+        400,
+        400,
         "--hybrid-layer-pattern=M-M-M-*-M-M-M-*-M-M-M-*- --hidden-size=512 --ffn-hidden-size=2048 --mamba-num-heads=8 "
         "--mamba-num-groups=2 --mamba-state-dim=128 --mamba-head-dim=64 --gdp-num-householder=3 "
         "--num-attention-heads=8 --num-query-groups=2 --kv-channels=64 "
-        "--seq-length=1024 --micro-batch-size=32 --lr=2e-3",
-        "--dspark-num-layers=2 --dspark-anchors=128 --seq-length=512 --micro-batch-size=32 --lr=2e-3",
+        "--seq-length=512 --micro-batch-size=32 --lr=2e-3",
+        "--dspark-num-layers=2 --dspark-anchors=128 --seq-length=512 --micro-batch-size=16 --lr=2e-3",
     ),
     "cpu": Size(
         60,
@@ -66,10 +67,10 @@ def read_sources(count: int | None) -> list[str]:
     return list(dict.fromkeys(path.read_text("utf-8", "replace") for path in paths[:count]))
 
 
-def cut_prompt(source: str) -> str | None:
-    """Whole lines from the middle definition on."""
+def cut_prompt(source: str, place: float) -> str | None:
+    """Whole lines from a definition on."""
     starts = [match.start() for match in re.finditer(r"^(def|class) ", source[: -2 * PROMPT_CHARACTERS], re.MULTILINE)]
-    start = starts[len(starts) // 2] if starts else None
+    start = starts[int(len(starts) * place)] if starts else None
     return None if start is None else source[start : source.find("\n", start + PROMPT_CHARACTERS)]
 
 
@@ -81,7 +82,8 @@ def prepare(out: Path, files: int | None, vocab_size: int) -> int:
     sources = read_sources(files)
     held_out, training = sources[: len(sources) // HELD_OUT_SHARE], sources[len(sources) // HELD_OUT_SHARE :]
     out.mkdir(parents=True, exist_ok=True)
-    write_texts([prompt for prompt in map(cut_prompt, held_out) if prompt][:PROMPTS], out / "prompts.jsonl")
+    prompts = dict.fromkeys(cut_prompt(source, place) for place in PROMPT_PLACES for source in held_out)
+    write_texts([prompt for prompt in prompts if prompt][:PROMPTS], out / "prompts.jsonl")
     write_texts(training, text := out / "training.jsonl")
     tokenizer, byte_level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()

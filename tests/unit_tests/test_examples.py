@@ -38,9 +38,9 @@ def test_measure_drafters(tmp_path, capsys):
     model = build_model(preset("tiny").with_drafter("eagle"))
     save_checkpoint(model, ByteTokenizer(), tmp_path / "model")
     (prompts := tmp_path / "prompts.jsonl").write_text('{"text": "abab"}\n{"text": "def f"}\n')
-    assert example("measure_drafters.py")(tmp_path / "model", prompts, (2,), (3,), tokens=5, runs=1) == 0
-    rows = re.findall(r"^(\S.*?) +up to 3 .* 0 +0$", capsys.readouterr().out, re.MULTILINE)
-    assert rows == ["n-gram", "EAGLE chain", "EAGLE tree"]
+    assert example("measure_drafters.py")(tmp_path / "model", prompts, (2,), 3, tokens=5, runs=1) == 0
+    rows = re.findall(r"^(\S.*?) +\d\.\d\d .* 0 +0$", capsys.readouterr().out, re.MULTILINE)
+    assert rows == ["n-gram", "EAGLE chain", "EAGLE tree", "random EAGLE"]
 
 
 def test_long_prompt(capsys):
