@@ -12,6 +12,7 @@ from ..batch import Batch
 from ..checks import FLOATS, HALF, check_tensor
 from ..norm import rms_norm
 from . import twins
+from .compiled import opaque, packed_batch
 from .layout import HEAD_DIM_MULTIPLE, L2_EPS, Geometry, Saved, Stream, check_sizes, geometry
 
 
@@ -53,9 +54,30 @@ class GatedDeltaProduct(torch.autograd.Function):
         return None, None, None, None, None, initial_grad, *grads
 
 
+def _recurrence_like(tensors: list[Tensor], householder: int, precise: bool, scale: float, final: bool) -> list[Tensor]:
+    segments, q, _, v, g = tensors[:5]
+    out = v.new_empty(q.shape[0], *v.shape[1:])
+    return [out, g.new_empty(segments.shape[0], *v.shape[1:], q.shape[2])] if final else [out]
+
+
+@opaque(_recurrence_like)
+def recurrence(tensors: list[Tensor], householder: int, precise: bool, scale: float, final: bool) -> list[Tensor]:
+    """The segments, a `Stream` and perhaps the initial states -> the output and, if asked, the final states."""
+    segments, q, k, v, g, beta, *initial = tensors
+    shape = geometry(v.shape[1], q.shape[1], q.shape[2], v.shape[2], householder, precise)
+    save = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    out, state = GatedDeltaProduct.apply(segments, shape, scale, final, save, *(initial or [None]), q, k, v, g, beta)
+    return [out, state] if final else [out]
+
+
+@opaque(lambda tensors: [tensors[0].new_empty(tensors[0].shape)])
+def unit_rows(tensors: list[Tensor]) -> list[Tensor]:
+    [x], width = tensors, tensors[0].shape[1]
+    return [rms_norm(x, torch.full((width,), width**-0.5, dtype=torch.float32, device=x.device), L2_EPS / width)]
+
+
 def l2_norm(x: Tensor) -> Tensor:
-    width = x.shape[-1]
-    return rms_norm(x, torch.full((width,), width**-0.5, dtype=torch.float32, device=x.device), L2_EPS / width)
+    return unit_rows([x.flatten(0, -2)])[0].view(x.shape)
 
 
 def pad_heads(x: Tensor, axes: int = 1) -> Tensor:
@@ -86,7 +108,8 @@ def gated_delta_product(
     States are [N, H, K, V]. `scale` defaults to K^-0.5. Returns o [B, T, H, V] and the fp32 final state or None.
 
     Resuming from a returned state keeps the bits only after a multiple of 32 // M tokens. `max_beta` = 1 promises
-    that no beta is larger, and selects a faster arithmetic with other bits.
+    that no beta is larger, and selects a faster arithmetic with other bits. Under torch.compile there is no graph
+    break, and the backward repeats the forward.
     """
     check_tensor("q", q, ["batch", "tokens", "groups", "key_dim"], HALF)
     check_tensor("v", v, ["batch", "tokens * num_householder", "heads", "value_dim"], [q.dtype], q.device)
@@ -99,29 +122,27 @@ def gated_delta_product(
     g = q.new_zeros(batch, tokens, heads, dtype=torch.float32) if g is None else g
     check_tensor("g", g, [batch, tokens, heads], FLOATS, q.device)
     scale = key_dim**-0.5 if scale is None else float(scale)
-    if not math.isfinite(scale):
+    if not -math.inf < scale < math.inf:  # torch.compile cannot trace isfinite on a symbolic size
         raise ValueError(f"scale is {scale}; expected a finite number or None")
     if not 0 < max_beta <= 2:
         raise ValueError(f"max_beta is {max_beta}; expected a number in (0, 2]")
     if cu_seqlens is not None and batch != 1:
         raise ValueError(f"cu_seqlens needs sequences packed in one row, but q has a batch of {batch}")
     sequences = (
-        Batch.uniform(batch, tokens, q.device) if cu_seqlens is None else Batch.packed(cu_seqlens, tokens, q.device)
+        Batch.uniform(batch, tokens, q.device) if cu_seqlens is None else packed_batch(cu_seqlens, tokens, q.device)
     )
+    initial = []
     if initial_state is not None:
         check_tensor(
             "initial_state", initial_state, [len(sequences.segments), heads, key_dim, value_dim], FLOATS, q.device
         )
-        initial_state = pad_heads(initial_state.float(), 2).mT
+        initial = [pad_heads(initial_state.float(), 2).mT]
 
     if use_qk_l2norm_in_kernel:
         q, k = l2_norm(q), l2_norm(k)
     inputs = [x.flatten(0, 1) for x in (pad_heads(q), pad_heads(k), pad_heads(v), g.float(), beta.float())]
-    shape = geometry(heads, groups, inputs[0].shape[-1], inputs[2].shape[-1], num_householder, max_beta > 1)
-    save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (initial_state, *inputs))
-    out, state = GatedDeltaProduct.apply(
-        sequences.segments, shape, scale, output_final_state, save, initial_state, *inputs
+    out, *final = recurrence(
+        [sequences.segments, *inputs, *initial], num_householder, max_beta > 1, scale, bool(output_final_state)
     )
-    if state is not None:
-        state = state[:, :, :value_dim, :key_dim].mT.contiguous()
+    state = final[0][:, :, :value_dim, :key_dim].mT.contiguous() if final else None
     return out[..., :value_dim].unflatten(0, (batch, tokens)).contiguous(), state
