@@ -1,5 +1,6 @@
 """`determinism diff` names the layer and the op at which two paths part."""
 
+import dataclasses
 import sys
 
 import pytest
@@ -54,6 +55,15 @@ def test_a_layer_switched_to_torch_matmul(model, device):
     layer.forward = lambda x, residual: torch.matmul(x.float().repeat(1, 1, 32), weight).mul(1e3).sin().to(x.dtype)
     finding = first_difference(compare_paths(model, TOKENS, "batched", "decode"))
     assert (finding.layer, finding.op) == ("decoder.layers.3.mlp.linear_fc2", "torch.matmul")
+
+
+@pytest.mark.gpu
+def test_plain_torch_matmul_at_the_widths_of_800m():
+    model = build_model(dataclasses.replace(preset("800m"), hybrid_layer_pattern="---", vocab_size=256))
+    layer = model.decoder.layers[1].mlp.linear_fc2
+    layer.forward = lambda x, residual: torch.matmul(x, layer.weight.T) + residual
+    finding = first_difference(compare_paths(model, TOKENS, "batched", "decode"))
+    assert (finding.layer, finding.op) == ("decoder.layers.1.mlp.linear_fc2", "torch.matmul"), finding
 
 
 class Block(nn.Module):
