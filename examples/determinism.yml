@@ -42,6 +42,9 @@ jobs:
       # Commit the result with `determinism merge evidence.json` whenever verify reports stale entries.
       - name: Run every check and record it
         run: $DETERMINISM record --evidence evidence.json --junit gpu.xml
+      - name: Look for stray accesses and races
+        if: ${{ !cancelled() }}
+        run: $DETERMINISM check --checks memcheck racecheck --junit sanitizer.xml
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -49,3 +52,4 @@ jobs:
           path: |
             evidence.json
             gpu.xml
+            sanitizer.xml
