@@ -56,7 +56,7 @@ def ranks(kinds):
 
 def packing(offsets):
     longest = {"max_seqlen_q": 48, "max_seqlen_kv": 48}
-    return offsets and PackedSeqParams(qkv_format="thd", cu_seqlens_q=torch.tensor(offsets).int(), **longest)
+    return offsets and PackedSeqParams("thd", torch.tensor(offsets, device=DEVICE).int(), **longest)
 
 
 def same_bytes(ours, theirs):

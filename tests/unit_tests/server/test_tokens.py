@@ -1,11 +1,13 @@
-"""Special tokens in messages, and the bytes of single tokens."""
+"""Special tokens in messages, the bytes of single tokens, and what passes between the two processes."""
 
 import pytest
 import tokenizers
 
+from megatron_gdp.inference import Delta
 from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer
 from megatron_gdp.server.conversation import ChatEncoder
 from megatron_gdp.server.messages import Unpacker, pack
+from megatron_gdp.server.pieces import PAUSE_SECONDS, Joiner
 from megatron_gdp.server.spelling import Spelling
 
 TEMPLATE = {"chat_template.jinja": "{% for m in messages %}<|turn|>{{ m.content | trim }}<|end|>\n{% endfor %}"}
@@ -66,3 +68,16 @@ def test_messages_survive_any_cut():
     data, unpacker = pack("first") + pack([2] * 300), Unpacker()
     assert [message for byte in data for message in unpacker.feed(bytes([byte]))] == ["first", [2] * 300]
     assert unpacker.feed(data) == ["first", [2] * 300]
+
+
+def test_deltas_wait_for_a_pause_in_a_stream_and_for_the_end_otherwise():
+    joiner, sent = Joiner(), {0: [], 1: []}
+    joiner.streamed.add(1)
+    for step in range(6):
+        reason, top = "length" if step == 5 else None, [{step: -1.0}]
+        deltas = [Delta(index, [step], [-step], str(step), reason, 0, 0, top, cached_tokens=64) for index in sent]
+        for index, _, ids, text, logprobs, tops, _, opening in joiner.pieces(deltas, 0.4 * PAUSE_SECONDS * step):
+            assert ids == [*map(int, text)] == [-value for value in logprobs] == [min(top) for top in tops]
+            assert opening == (None if sent[index] else (64, None, None))
+            sent[index].append(text)
+    assert sent == {0: ["0", "12345"], 1: ["0", "123", "45"]} and not joiner._held
