@@ -193,6 +193,8 @@ class ChatBody(Body):
             raise checks.refusal("max_tokens", self.max_tokens, "only one of it and max_completion_tokens")
         if not all(isinstance(value, bool | int | float | str) for value in self.chat_template_kwargs.values()):
             raise checks.refusal("chat_template_kwargs", self.chat_template_kwargs, "booleans, numbers and strings")
+        if taken := self.chat_template_kwargs.keys() & {"messages", "self"}:
+            raise ValueError(f"chat_template_kwargs has {min(taken)!r}, which is reserved; expected other names")
 
     def prompts(self) -> list[Any]:
         return [self.messages]

@@ -59,6 +59,8 @@ class Server:
         """Serve `llm` as the model `name`, stepping it in this thread, until `drain` has taken effect."""
         from ..ops.attention import PAGE_TOKENS
 
+        if (size := llm.model.split.tp_size) > 1:  # the other ranks would never hear of a request
+            raise ValueError(f"llm has tensor_model_parallel_size={size}; expected 1, since a server runs on one rank")
         try_out(llm)
         context, options = llm.context, self.options
         setup = Setup(

@@ -9,6 +9,7 @@ from megatron_gdp import LLM, SamplingParams
 from megatron_gdp.inference import sizing
 from megatron_gdp.models import ByteTokenizer, build_model, load_checkpoint, preset, save_checkpoint
 from megatron_gdp.models.groups import tensor_parallel_groups
+from megatron_gdp.server import Server, ServerOptions
 
 CONFIG = dataclasses.replace(preset("tiny"), hybrid_layer_pattern="M*-", share_embeddings_and_output_weights=True)
 OPTIONS = {"max_requests": 2, "max_context": 256, "max_tokens_per_step": 64, "drafter": "ngram"}
@@ -40,6 +41,8 @@ def sample(folder):
         LLM(folder, drafter="eagle", tensor_model_parallel_size=2)
     with pytest.raises(ValueError, match="tensor_model_parallel_size is 1"):
         LLM(split.model, tensor_model_parallel_size=1)
+    with pytest.raises(ValueError, match="a server runs on one rank"), Server(ServerOptions(port=0)) as server:
+        server.run(split, "model")
     save_checkpoint(split.model, None, folder.with_name("again"))
     again, _ = load_checkpoint(folder.with_name("again"), tensor_parallel_groups(2))
     assert all(map(torch.equal, again.parameters(), split.model.parameters())) and again.is_split

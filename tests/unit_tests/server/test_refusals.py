@@ -64,6 +64,7 @@ def error_of(response, status):
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": 2}, "max_tokens"),
         (CHAT, {"chat_template_kwargs": {"hint": ["</s>"]}}, "chat_template_kwargs"),
+        (CHAT, {"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["a"]}, "messages"),
         (CHAT, {"messages": [{"role": "</s>", "content": "a"}]}, "messages"),
