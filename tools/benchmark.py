@@ -3,42 +3,23 @@
 Needs megatron-core, fla-core and flashinfer-python. tools/performance_page.py turns the result into a page.
 """
 
+import itertools
 import json
 import os
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
 import tyro
 from benchmarks.cases import Trial, select
 from benchmarks.results import ROOT, compare, environment, ratio
+from benchmarks.session import Session
 from benchmarks.timing import Measurement
-from benchmarks.trial import run_trial
 from rich.console import Console
 from rich.table import Table
 
-from megatron_gdp.determinism.workers import Lost, Worker
-
-type Workers = dict[str, Worker[Trial, Measurement]]
-
-
-def warm_up(trials: list[Trial], workers: Workers) -> dict[Trial, Measurement]:
-    """Run everything once, all processes at a time, to compile it. Returns the trials that crashed or hung."""
-    start, lost = time.monotonic(), {}
-
-    def warm(process: str) -> None:
-        for trial in trials:
-            if trial.process == process and isinstance(result := workers[process].run(trial), Lost):
-                lost[trial] = {"error": result.reason}
-        print(f"{time.monotonic() - start:4.0f} s: warmed {process}", flush=True)
-
-    with ThreadPoolExecutor(len(workers)) as threads:
-        list(threads.map(warm, workers))
-    return lost
+warm_up = Session.warm_up
 
 
 def summary(results: dict[Trial, Measurement]) -> Table:
@@ -77,22 +58,19 @@ class Benchmark:
             print(f"error: {error}", file=sys.stderr)
             return 2
         os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TQDM_DISABLE="1")
-        work = partial(run_trial, candidates=self.candidates)
-        workers = {trial.process: Worker(work, self.timeout) for trial in trials}
+        session = Session(trials, self.candidates)
         header = environment() | {"autotune_candidates": self.candidates}
         results: dict[Trial, Measurement] = {trial: {"error": "not run"} for trial in trials}
         self.out.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lost = warm_up(trials, workers)
-            for trial in trials:
-                result = lost.get(trial) or workers[trial.process].run(trial)
-                results[trial] = result = {"error": result.reason} if isinstance(result, Lost) else result
+            failed = warm_up(session, trials, self.timeout)
+            results |= failed
+            for _, size in itertools.groupby(trials, lambda trial: (trial.case, trial.size)):
+                if left := [trial for trial in size if trial not in failed]:
+                    results |= session.race(left, self.timeout)
                 self._write(header | {"cases": compare(results)})
-                if "error" in result:
-                    print(f"FAILED {trial.case} {trial.size} {trial.contender}: {result['error']}", flush=True)
         finally:
-            for worker in workers.values():
-                worker.stop()
+            session.stop()
         Console(width=160).print(summary(results))
         return int(any("error" in result for result in results.values()))
 

@@ -19,28 +19,26 @@ import fla.ops.common.chunk_o
 import torch
 import torch.nn.functional as F
 import tyro
-from benchmarks.peer_megatron_engine import _mixer_module
+from benchmarks.megatron_mixer import gdp  # before the rest of Megatron
 from benchmarks.tuning import brief_tuning
 from fla.modules.norm import layernorm_gated
 from fla.ops.gated_delta_product.naive import naive_recurrent_gated_delta_product
 from torch import Tensor, nn
 
-# The mixer must be imported before the rest of Megatron, which would find mamba-ssm missing.
-gdp = _mixer_module()  # isort: split
+# isort: split
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.ssm.mamba_layer import MambaLayer
+from megatron.core.transformer.spec_utils import ModuleSpec
 
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
-from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec  # noqa: E402
-from megatron.core.models.hybrid.hybrid_model import HybridModel  # noqa: E402
-from megatron.core.ops.norm.torch_norm import WrappedTorchNorm  # noqa: E402
-from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
-from megatron.core.ssm.mamba_layer import MambaLayer  # noqa: E402
-from megatron.core.transformer.spec_utils import ModuleSpec  # noqa: E402
-
-from megatron_gdp.models import GDPModel, ModelConfig, load_checkpoint, save_megatron  # noqa: E402
-from megatron_gdp.models.groups import distributed  # noqa: E402
-from megatron_gdp.models.hybrid import gdp_local_stack_spec  # noqa: E402
-from megatron_gdp.models.weight_files import TE_KEYS  # noqa: E402
-from megatron_gdp.training.megatron_lm import pretrain_environment  # noqa: E402
+from megatron_gdp.models import GDPModel, ModelConfig, load_checkpoint, save_megatron
+from megatron_gdp.models.groups import distributed
+from megatron_gdp.models.hybrid import gdp_local_stack_spec
+from megatron_gdp.models.weight_files import TE_KEYS
+from megatron_gdp.training.megatron_lm import pretrain_environment
 
 # Triton before 3.7.1 miscompiles the library's backward on Hopper where K is 64, so it refuses every size.
 # K is 128 here, and the gradients are checked.

@@ -12,7 +12,7 @@ from megatron_gdp.ops.attention.layout import Heads
 from megatron_gdp.ops.batch import Batch, Column
 
 from .inputs import ATTENTION, DEVICE, copies, random, shuffled
-from .timing import Measurement, measure, measure_training
+from .timing import Subject, replayed, replayed_training
 
 SHAPE = AttentionShape(*ATTENTION)
 
@@ -29,13 +29,13 @@ def _draw(work: str, sequences: int, keys: int) -> list[tuple[Tensor, Tensor, Te
     return layers
 
 
-def ours(work: str, sequences: int, keys: int) -> Measurement:
+def ours(work: str, sequences: int, keys: int) -> Subject:
     layers = _draw(work, sequences, keys)
     tokens = len(layers[0][0]) // sequences
     batch = Batch.uniform(sequences, tokens, DEVICE)
     if work == "training":
         [(projected, _, _)] = layers
-        return measure_training(lambda: attention_core(projected, SHAPE, batch), [projected])
+        return replayed_training(lambda: attention_core(projected, SHAPE, batch), [projected])
     batch.segments[:, Column.POSITION] = batch.segments[:, Column.SETTLED] = keys - tokens
     pages = shuffled(sequences * keys // PAGE_TOKENS)
     batch = dataclasses.replace(batch, max_step=1, has_prefill=tokens > 1, pages=pages.view(sequences, -1))
@@ -43,10 +43,10 @@ def ours(work: str, sequences: int, keys: int) -> Measurement:
         (projected, AttentionCache(*(x.view(len(pages), PAGE_TOKENS, *x.shape[2:])[pages.argsort()] for x in dense)))
         for projected, *dense in layers
     ]
-    return measure(lambda: [attention_core(x, SHAPE, batch, cache) for x, cache in paged][-1], len(paged))
+    return replayed(lambda: [attention_core(x, SHAPE, batch, cache) for x, cache in paged][-1], len(paged))
 
 
-def sdpa(work: str, sequences: int, keys: int, backend: str) -> Measurement:
+def sdpa(work: str, sequences: int, keys: int, backend: str) -> Subject:
     """Its keys and values are contiguous and already in place."""
     layers = [
         (Heads.of(projected, SHAPE).q.reshape(sequences, -1, SHAPE.heads, SHAPE.head_dim), k, v)
@@ -60,6 +60,6 @@ def sdpa(work: str, sequences: int, keys: int, backend: str) -> Measurement:
     with sdpa_kernel(getattr(SDPBackend, backend)):
         if work == "training":
             leaves = [x.clone() for x in layers[0]]
-            return measure_training(lambda: attend(tuple(leaves)), leaves)
+            return replayed_training(lambda: attend(tuple(leaves)), leaves)
         with torch.no_grad():
-            return measure(lambda: [attend(layer) for layer in layers][-1], len(layers))
+            return replayed(lambda: [attend(layer) for layer in layers][-1], len(layers))

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from .inputs import CONV, FFN, GATES, HIDDEN, INNER, VOCAB, G, H
+from .inputs import CONV, FFN, GATES, HIDDEN, INNER, PATTERN, VOCAB, Engine, G, H, Load
+from .timing import ROUNDS
 
 OURS, MEGATRON, FLASHINFER, FLA, CUBLAS = "ours", "megatron-core", "flashinfer", "flash-linear-attention", "cublas"
 LENGTHS = {
@@ -33,11 +35,11 @@ class Trial:
     function: str  # module:name in this package
     arguments: tuple[Any, ...]
     tuned: bool = True  # whether the peer's autotuned kernels are on the timed path
-
-    @property
-    def same_inputs(self) -> bool:
-        """Whether all contenders should give the same output. A step's differs, since each keeps its own state."""
-        return self.case.startswith(("prefill", "train", "gemm", "attention"))
+    tolerance: float = 0.05  # of the relative distance from our output
+    rounds: int = ROUNDS
+    whole_model: bool = False
+    transformer_engine: bool = False
+    warm_arguments: tuple[Any, ...] = ()  # less work on the same kernels
 
 
 def _steps() -> Iterator[Trial]:
@@ -92,14 +94,33 @@ def _attention() -> Iterator[Trial]:
             yield Trial(case, size, name, "peer gemms", "attention:sdpa", (*arguments, backend))
 
 
+def _served(case: str, size: str, engine: Engine, load: Load, ours: Engine | None = None) -> Iterator[Trial]:
+    trial = partial(Trial, case, size, tuned=False, rounds=7, whole_model=True)
+    ours = ours or engine
+    yield trial(OURS, f"our {_name(ours)}", "engine:step", (ours, load))
+    yield trial(MEGATRON, f"megatron {_name(engine)}", "peer_megatron_engine:step", (engine, load))
+
+
+def _name(engine: Engine) -> str:
+    return f"engine of {len(engine.pattern)} layers, {engine.slots} slots, {engine.drafts} drafts"
+
+
 def _engines() -> Iterator[Trial]:
-    for requests in (1, 32):
-        case, size = f"engine-b{requests}", f"{requests}x1"
-        yield Trial(case, size, OURS, "our engine", "engine:step", (requests,))
-        yield Trial(case, size, MEGATRON, f"megatron {case}", "peer_megatron_engine:step", (requests,), tuned=False)
+    for name, drafts in (("engine", 0), ("engine-mtp", 3)):
+        for requests in (1, 32):
+            # The peer's host does less with fewer slots.
+            where = f"{name}-b{requests}", f"{requests}x{drafts + 1}"
+            yield from _served(*where, Engine(max(requests, 4), drafts), Load(requests), Engine(32, drafts))
 
 
-TRIALS = [*_steps(), *_sequences(), *_gemms(), *_attention(), *_engines()]
+def _training() -> Iterator[Trial]:
+    options = {"tolerance": 0.25, "rounds": 3, "whole_model": True, "transformer_engine": True}
+    trial = partial(Trial, "train-step", "4x4096", arguments=(PATTERN,), warm_arguments=("M-*-",), **options)
+    yield trial(OURS, "our trainer", "training:ours")
+    yield trial(MEGATRON, "megatron trainer", "peer_megatron_training:step")
+
+
+TRIALS = [*_steps(), *_sequences(), *_gemms(), *_attention(), *_engines(), *_training()]
 
 
 def select(patterns: tuple[str, ...]) -> list[Trial]:

@@ -1,38 +1,42 @@
-"""Wall time of a greedy decode step through `LLM`."""
+"""This package's engine, through `LLM`."""
 
-import dataclasses
 import functools
 import time
 
-import torch
-
 from megatron_gdp import LLM, SamplingParams
-from megatron_gdp.models import build_model, preset
+from megatron_gdp.models import build_model
 
-from .inputs import PATTERN, prompts
-from .timing import Measurement, summarize
-
-SHORT, LONG = 8, 108
+from . import serving
+from .inputs import Engine, Load
+from .models import model_config
+from .timing import Subject
 
 
 @functools.cache
-def _engine() -> LLM:
-    """The peer's engine cannot run the attention layers without flash-attn, so neither has them."""
-    model = build_model(dataclasses.replace(preset("800m"), hybrid_layer_pattern=PATTERN))
-    return LLM(model, max_requests=32, max_tokens_per_step=2048, max_context=512, prefix_caching=False)
+def _llm(engine: Engine) -> LLM:
+    config = model_config(engine.pattern)
+    drafting = {"drafter": "mtp", "num_speculative_tokens": engine.drafts, "adaptive_drafts": False}
+    return LLM(
+        build_model(config.with_drafter("mtp") if engine.drafts else config),
+        max_requests=engine.slots,
+        max_tokens_per_step=engine.step_tokens,
+        max_context=engine.context,
+        prefix_caching=False,
+        **(drafting if engine.drafts else {}),
+    )
 
 
-def step(requests: int) -> Measurement:
-    """The difference between a long and a short generation leaves out the prefill."""
-    llm, batch = _engine(), prompts(requests)
+def serve(engine: Engine, load: Load, prompts: list[list[int]], tokens: int) -> serving.Served:
+    llm = _llm(engine)
+    sampling = {"top_p": load.top_p, "seed": 0} if load.top_p else {"temperature": 0.0}
+    params, stamps = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling), [time.perf_counter()]
+    made: dict[int, list[int]] = {llm.add_request(prompt, params): [] for prompt in prompts}
+    while llm.has_unfinished():
+        for delta in llm.step():
+            made[delta.index] += delta.token_ids
+        stamps.append(time.perf_counter())
+    return serving.Served(stamps, list(made.values()))
 
-    def microseconds(tokens: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        done = llm.generate(batch, SamplingParams(max_tokens=tokens, temperature=0.0, ignore_eos=True))
-        elapsed = time.perf_counter() - start
-        assert [len(completion.token_ids) for completion in done] == [tokens] * requests
-        return 1e6 * elapsed
 
-    microseconds(SHORT)
-    return summarize([(microseconds(LONG) - microseconds(SHORT)) / (LONG - SHORT) for _ in range(5)]) | {"graph": True}
+def step(engine: Engine, load: Load) -> Subject:
+    return serving.steps(serve, engine, load)

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_gdp.ops.gemm import matmul
 
 from .inputs import copies, random
-from .timing import Measurement, measure
+from .timing import Subject, replayed
 
 OPERANDS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
     "forward": lambda x, weight, dy: (x, weight.T),
@@ -18,7 +18,7 @@ OPERANDS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] =
 
 
 @torch.inference_mode()
-def _measure(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: int, n: int, k: int) -> Measurement:
+def _replayed(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: int, n: int, k: int) -> Subject:
     # Two sets at least, so that the gap between replays is shared.
     sets = max(2, copies(2 * (rows * k + n * k + rows * n)))
     operands = [OPERANDS[product](random(rows, k), random(n, k), random(rows, n)) for _ in range(sets)]
@@ -28,18 +28,18 @@ def _measure(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: i
             result = multiply(a, b)
         return result[:1]
 
-    return measure(run, sets)
+    return replayed(run, sets)
 
 
-def ours(product: str, rows: int, n: int, k: int) -> Measurement:
-    return _measure(matmul, product, rows, n, k)
+def ours(product: str, rows: int, n: int, k: int) -> Subject:
+    return _replayed(matmul, product, rows, n, k)
 
 
-def cublas(product: str, rows: int, n: int, k: int) -> Measurement:
-    return _measure(torch.mm, product, rows, n, k)
+def cublas(product: str, rows: int, n: int, k: int) -> Subject:
+    return _replayed(torch.mm, product, rows, n, k)
 
 
-def megatron(product: str, rows: int, n: int, k: int) -> Measurement:
+def megatron(product: str, rows: int, n: int, k: int) -> Subject:
     from megatron.core.transformer.custom_layers.batch_invariant_kernels import matmul_persistent
 
-    return _measure(matmul_persistent, product, rows, n, k)
+    return _replayed(matmul_persistent, product, rows, n, k)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +11,30 @@ from torch import Tensor
 
 DEVICE = torch.device("cuda", 0)
 HIDDEN, FFN, VOCAB = 1024, 4096, 131072
-PATTERN = "M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-M-M-M--M-M-"  # without the attention layers
+PATTERN = "M-M-M--M-*M-M-M-M--*M-M-M-M-*M--M-M-M-*M-M--M-M-"
 ATTENTION = (16, 8, 64)  # heads, groups and their width
 H, G, K, V, M = 32, 8, 128, 64, 3
 INNER, CONV, GATES = H * V, M * H * V + (M + 1) * G * K, (M + 1) * H
 TAPS = 4
 NORM_EPS = 1e-5
 ACCEPTED = 3  # of a verify step's 4 tokens
-PROMPT_TOKENS = 64
 ROTATED_BYTES = 256 << 20  # several times any L2 cache
+
+
+class Engine(NamedTuple):
+    """The peer's engine cannot run attention layers without flash-attn, so by default neither has them."""
+
+    slots: int
+    drafts: int = 0
+    pattern: str = PATTERN.replace("*", "")
+    step_tokens: int = 2304
+    context: int = 512
+
+
+class Load(NamedTuple):
+    requests: int
+    prompt_tokens: int = 64
+    top_p: float | None = None  # sample and report logprobs; None is greedy
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -44,8 +60,8 @@ def offsets(lengths: tuple[int, ...]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
-def prompts(requests: int) -> list[list[int]]:
-    return torch.randint(VOCAB, (requests, PROMPT_TOKENS)).tolist()
+def prompts(requests: int, tokens: int, seed: int = 0) -> list[list[int]]:
+    return torch.randint(VOCAB, (requests, tokens), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 @dataclass(frozen=True)

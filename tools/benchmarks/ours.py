@@ -8,7 +8,7 @@ from megatron_gdp.ops.gdp import gated_delta_product
 from megatron_gdp.ops.mixer import MixerCache, MixerOptions, MixerShape, mixer_core
 
 from .inputs import ACCEPTED, DEVICE, G, H, K, Layer, M, V, layer_count, offsets, random, recurrence_inputs, shuffled
-from .timing import Measurement, measure, measure_training
+from .timing import Subject, replayed, replayed_training
 
 SHAPE = MixerShape(H, G, K, V, M)
 OPTIONS = MixerOptions()
@@ -47,24 +47,24 @@ def _ready_to_step(index: int, requests: int, tokens: int) -> tuple[Layer, Batch
 
 
 @torch.inference_mode()
-def step(requests: int, tokens: int) -> Measurement:
+def step(requests: int, tokens: int) -> Subject:
     layers = [_ready_to_step(index, requests, tokens) for index in range(layer_count(requests))]
-    return measure(lambda: [_core(*layer) for layer in layers][-1], len(layers))
+    return replayed(lambda: [_core(*layer) for layer in layers][-1], len(layers))
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Measurement:
+def prefill(lengths: tuple[int, ...]) -> Subject:
     layer = Layer.draw(sum(lengths))
     batch = Batch(Batch.from_offsets(offsets(lengths).to(DEVICE)).segments, max_step=1)
     cache = MixerCache.allocate(SHAPE, len(lengths), batch.max_step, torch.bfloat16, DEVICE)
-    return measure(lambda: _core(layer, batch, cache))
+    return replayed(lambda: _core(layer, batch, cache))
 
 
-def train(lengths: tuple[int, ...]) -> Measurement:
+def train(lengths: tuple[int, ...]) -> Subject:
     layer, batch = Layer.draw(sum(lengths)), Batch.from_offsets(offsets(lengths).to(DEVICE))
-    return measure_training(lambda: _core(layer, batch), layer.tensors())
+    return replayed_training(lambda: _core(layer, batch), layer.tensors())
 
 
-def train_op(sequences: int, tokens: int, key_heads: int) -> Measurement:
+def train_op(sequences: int, tokens: int, key_heads: int) -> Subject:
     leaves = recurrence_inputs(sequences, tokens, key_heads)
-    return measure_training(lambda: gated_delta_product(*leaves, num_householder=M)[0], leaves)
+    return replayed_training(lambda: gated_delta_product(*leaves, num_householder=M)[0], leaves)

@@ -1,6 +1,5 @@
 """Chains around flash-linear-attention's recurrence. Its packed calls upload tables, which no graph can hold."""
 
-import fla.ops.common.chunk_o
 import torch
 from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_product import chunk_gated_delta_product
@@ -10,14 +9,11 @@ from torch import Tensor
 from .inputs import INNER, NORM_EPS, G, H, K, Layer, M, V, random, recurrence_inputs
 from .peer_megatron import StepFront
 from .stages import gated_norm, packing, prepare_sequences
-from .timing import Measurement, measure, measure_training
-
-# On Hopper it refuses a backward below this version, where some sizes get wrong gradients. Only its time is used.
-fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1 = True
+from .timing import Subject, replayed, replayed_training
 
 
 @torch.inference_mode()
-def decode(requests: int) -> Measurement:
+def decode(requests: int) -> Subject:
     """Its step has neither slots nor snapshots: it is spared the gathering of states, and it cannot verify drafts."""
     front = StepFront(requests, 1)
     states = list(random(len(front.layers), requests, H, K, V, dtype=torch.float32))
@@ -32,21 +28,21 @@ def decode(requests: int) -> Measurement:
             output = gated_norm(layer, output[:, -1])
         return output
 
-    return measure(run, len(front.layers))
+    return replayed(run, len(front.layers))
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Measurement:
+def prefill(lengths: tuple[int, ...]) -> Subject:
     layer, (batch, packed) = Layer.draw(sum(lengths)), packing(lengths)
 
     def run() -> Tensor:
         _, *inputs = prepare_sequences(layer, batch, packed)
         return gated_norm(layer, chunk_gated_delta_product(*inputs, M, output_final_state=True, **packed)[0])
 
-    return measure(run, capture=not packed)
+    return replayed(run, capture=not packed)
 
 
-def train(lengths: tuple[int, ...]) -> Measurement:
+def train(lengths: tuple[int, ...]) -> Subject:
     layer, (batch, packed) = Layer.draw(sum(lengths)), packing(lengths)
 
     def forward() -> Tensor:
@@ -54,11 +50,11 @@ def train(lengths: tuple[int, ...]) -> Measurement:
         output, _ = chunk_gated_delta_product(*inputs, M, **packed)
         return rmsnorm_fn(output.flatten(2), layer.norm_weight, None, z, NORM_EPS, INNER // G, norm_before_gate=False)
 
-    return measure_training(forward, layer.tensors(), capture=not packed)
+    return replayed_training(forward, layer.tensors(), capture=not packed)
 
 
-def train_op(sequences: int, tokens: int, key_heads: int) -> Measurement:
+def train_op(sequences: int, tokens: int, key_heads: int) -> Subject:
     """Key groups are expanded beforehand, outside the timed region."""
     q, k, *others = recurrence_inputs(sequences, tokens, key_heads)
     leaves = [*(x.repeat_interleave(H // key_heads, 2) for x in (q, k)), *others]
-    return measure_training(lambda: chunk_gated_delta_product(*leaves, M)[0], leaves)
+    return replayed_training(lambda: chunk_gated_delta_product(*leaves, M)[0], leaves)

@@ -8,11 +8,11 @@ from torch import Tensor
 from .inputs import ACCEPTED, DEVICE, H, K, Layer, M, V, offsets, random, shuffled
 from .peer_megatron import StepFront
 from .stages import gated_norm, packing, prepare_sequences
-from .timing import Measurement, measure
+from .timing import Subject, replayed
 
 
 @torch.inference_mode()
-def step(requests: int, tokens: int, interleaved: bool) -> Measurement:
+def step(requests: int, tokens: int, interleaved: bool) -> Subject:
     """Each token's state goes to a slot of its own and the next step reads the accepted one, so none is copied back."""
     front = StepFront(requests, tokens)
     pools = random(len(front.layers), requests * tokens, H, V, K, dtype=torch.float32)
@@ -32,11 +32,11 @@ def step(requests: int, tokens: int, interleaved: bool) -> Measurement:
         front.windows.roll_back()
         return normed
 
-    return measure(run, len(front.layers))
+    return replayed(run, len(front.layers))
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Measurement:
+def prefill(lengths: tuple[int, ...]) -> Subject:
     layer, (batch, packed), host = Layer.draw(sum(lengths)), packing(lengths), offsets(lengths)
     cu_seqlens = host.to(DEVICE)
     if packed:
@@ -50,4 +50,4 @@ def prefill(lengths: tuple[int, ...]) -> Measurement:
         )
         return gated_norm(layer, output)
 
-    return measure(run)
+    return replayed(run)

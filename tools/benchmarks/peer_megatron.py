@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .inputs import ACCEPTED, CONV, DEVICE, TAPS, G, H, K, Layer, M, V, layer_count, offsets, random, shuffled
 from .stages import gated_norm
-from .timing import Measurement, measure
+from .timing import Subject, replayed
 
 
 class SlotStates:
@@ -50,7 +50,7 @@ class StepFront:
 
 
 @torch.inference_mode()  # also what turns Megatron's dependent launches on
-def step(requests: int, tokens: int) -> Measurement:
+def step(requests: int, tokens: int) -> Subject:
     front = StepFront(requests, tokens)
     states = SlotStates(front.slots, tokens, (H, K, V), torch.float32)
 
@@ -66,11 +66,11 @@ def step(requests: int, tokens: int) -> Measurement:
         front.windows.roll_back()
         return output
 
-    return measure(run, len(front.layers))
+    return replayed(run, len(front.layers))
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Measurement:
+def prefill(lengths: tuple[int, ...]) -> Subject:
     rows, host = sum(lengths), offsets(lengths)
     layer, slots, cu_seqlens = Layer.draw(rows), shuffled(len(lengths)), host.to(DEVICE)
     sequence = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(host.diff()).to(DEVICE)
@@ -92,4 +92,4 @@ def prefill(lengths: tuple[int, ...]) -> Measurement:
         )  # fmt: skip
         return gated_norm(layer, output)
 
-    return measure(run)
+    return replayed(run)

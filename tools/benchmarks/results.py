@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import math
 import statistics
 import subprocess
 from collections.abc import Mapping
@@ -11,11 +10,12 @@ from typing import Any
 
 import torch
 
+from .agreement import hashed
 from .cases import OURS, Trial
 from .timing import Measurement
 
 ROOT = Path(__file__).parents[2]
-LIBRARIES = ("torch", "triton", "megatron-core", "fla-core", "flashinfer-python")
+LIBRARIES = ("torch", "triton", "megatron-core", "fla-core", "flashinfer-python", "transformer-engine")
 
 
 def environment() -> dict[str, Any]:
@@ -59,14 +59,8 @@ def _case(name: str, sizes: list[dict[str, Any]]) -> dict[str, Any]:
 
 def compare(results: Mapping[Trial, Measurement]) -> list[dict[str, Any]]:
     cases: dict[str, dict[str, dict[str, Measurement]]] = {}
-    ours = None
     for trial, result in results.items():
-        recorded = {key: value for key, value in result.items() if key != "sample"}
-        if trial.contender == OURS:  # comes first at each size
-            ours = result.get("sample")
-        elif trial.same_inputs and ours and "sample" in result:
-            recorded["relative_difference"] = math.dist(result["sample"], ours) / (math.hypot(*ours) or 1.0)
-        cases.setdefault(trial.case, {}).setdefault(trial.size, {})[trial.contender] = recorded
+        cases.setdefault(trial.case, {}).setdefault(trial.size, {})[trial.contender] = hashed(result)
     return [_case(name, [_size(*size) for size in sizes.items()]) for name, sizes in cases.items()]
 
 

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import fla.ops.common.chunk_o
 import torch
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.l2norm import l2norm
@@ -13,6 +14,8 @@ from torch import Tensor
 from .inputs import DEVICE, GATES, INNER, NORM_EPS, G, H, K, Layer, M, V, offsets
 
 os.environ.setdefault("FLA_CONV_GLUON", "1")  # flash-linear-attention's opt-in, faster convolution
+# On Hopper it refuses a backward below this version, where some sizes get wrong gradients. Only its time is used.
+fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1 = True
 
 VKQ_WIDTHS = [M * H * V, M * G * K, G * K]
 

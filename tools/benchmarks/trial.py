@@ -1,9 +1,14 @@
-"""Run one trial, in a worker process."""
+"""A trial's stages in a worker process: prepare it, time its rounds, and let it go."""
 
 import contextlib
 import functools
+import gc
 import importlib
+import logging
+import sys
 import traceback
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -11,8 +16,22 @@ from megatron_gdp.determinism.workers import Lost
 
 from .cases import Trial
 from .inputs import random
-from .timing import Measurement
+from .timing import Measurement, Subject
 from .tuning import brief_tuning
+
+
+class Order(NamedTuple):
+    trial: Trial
+    stage: Literal["warm", "prepare", "finish"] | int  # a number is a round
+
+
+class Held(NamedTuple):
+    subject: Subject
+    tuning: contextlib.ExitStack  # a peer keeps its launch settings until this closes
+    choices: dict[str, str]
+
+
+_held: dict[Trial, Held] = {}
 
 
 @functools.cache
@@ -21,24 +40,57 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def run_trial(trial: Trial, candidates: int) -> tuple[Measurement | Lost, bool]:
-    """The measurement or an error, and whether this process can go on."""
-    engine = trial.case.startswith("engine")
+@contextlib.contextmanager
+def _surroundings(trial: Trial) -> Iterator[None]:
+    if not trial.transformer_engine:  # Megatron would import it, and change its defaults
+        sys.modules["transformer_engine"] = None
+    logging.disable(logging.INFO)
+    with contextlib.nullcontext() if trial.whole_model else torch.cuda.stream(_stream()):
+        yield
+
+
+def _prepare(trial: Trial, arguments: tuple[object, ...], candidates: int) -> Measurement:
+    module, name = trial.function.split(":")
+    function = getattr(importlib.import_module(f".{module}", __package__), name)
+    torch.manual_seed(0)
+    with contextlib.ExitStack() as stack:
+        choices = stack.enter_context(brief_tuning(candidates if trial.tuned else 1))
+        subject = function(*arguments)
+        _held[trial] = Held(subject, stack.pop_all(), choices)
+    return subject.facts
+
+
+def _finish(trial: Trial) -> Measurement:
+    _, tuning, choices = _held.pop(trial)
+    tuning.close()
+    return {"tuning": choices} if choices else {}
+
+
+def _obey(order: Order, candidates: int) -> Measurement:
+    trial, stage = order
+    if stage == "prepare":
+        return _prepare(trial, trial.arguments, candidates)
+    if stage == "warm":
+        _prepare(trial, trial.warm_arguments or trial.arguments, candidates)
+        return _finish(trial)
+    return _finish(trial) if stage == "finish" else {"us": _held[trial].subject.round(stage)}
+
+
+def obey(order: Order, candidates: int) -> tuple[Measurement | Lost, bool]:
+    """What the stage found or an error, and whether this process can go on."""
     try:
-        module, name = trial.function.split(":")
-        function = getattr(importlib.import_module(f".{module}", __package__), name)
-        torch.manual_seed(0)
-        # An engine is left to its own streams.
-        stream = contextlib.nullcontext() if engine else torch.cuda.stream(_stream())
-        with stream, brief_tuning(candidates if trial.tuned else 1) as choices:
-            result = function(*trial.arguments)
-        result |= {"tuning": choices} if choices else {}
+        with _surroundings(order.trial):
+            result = _obey(order, candidates)
     except Exception:
-        result = {"error": traceback.format_exc(limit=-4)}
+        result = {"error": traceback.format_exc(limit=-6)}
+    if isinstance(order.stage, int) and "error" not in result:
+        return result, True
     try:
         random(1)  # fails after an illegal access or a broken capture, as every later trial would
         torch.cuda.synchronize()
+        if order.trial.whole_model:
+            gc.collect()
         torch.cuda.empty_cache()  # the workers share one GPU
     except RuntimeError as error:
         return Lost(result.get("error", str(error))), False
-    return result, not (engine and "error" in result)  # a half-built engine cannot be built again
+    return result, not (order.trial.whole_model and "error" in result)  # a half-built engine cannot be built again

@@ -28,7 +28,7 @@ TIMES = {
 
 def test_the_shapes_are_the_presets():
     config = preset("800m")
-    assert config.hybrid_layer_pattern.replace("*", "") == inputs.PATTERN
+    assert config.hybrid_layer_pattern == inputs.PATTERN
     assert (config.hidden_size, config.ffn_hidden_size, config.vocab_size) == (inputs.HIDDEN, inputs.FFN, inputs.VOCAB)
     assert (config.mamba_num_heads, config.mamba_num_groups) == (inputs.H, inputs.G)
     assert (config.mamba_state_dim, config.mamba_head_dim, config.gdp_num_householder) == (inputs.K, inputs.V, inputs.M)
@@ -45,12 +45,6 @@ def test_the_speedup_is_against_the_fastest_peer_at_each_size():
     assert [size["speedup"] for size in case["sizes"]] == [1, 2, 4, 2]
     assert case["speedup"] == pytest.approx(2) and case["speedups"]["megatron-core"] == pytest.approx(9)
     assert case["peer"] == "flashinfer, flash-linear-attention"
-
-
-def test_outputs_are_compared_with_ours():
-    ours, peer = select(("train-op-grouped",))
-    [case] = compare({ours: {"us": 1, "sample": [3.0, 4.0]}, peer: {"us": 2, "sample": [3.0, 5.0]}})
-    assert case["sizes"][0]["results"][peer.contender] == {"us": 2, "relative_difference": 0.2}
 
 
 def test_a_failed_peer_gives_no_speedup_and_loses_no_other_result():
