@@ -11,7 +11,8 @@ from torch import Tensor
 type Measurement = dict[str, Any]
 
 ROUNDS = 5
-ROUND_US = 8_000  # short graphs are replayed for about this long in a round
+MIN_REPLAYS = 2  # in a round
+TIMED_US = 8_000  # short graphs are replayed for about this long in a round
 SAMPLE = 512  # values at the end of an output, by which contenders are compared
 
 
@@ -57,8 +58,8 @@ def replayed(run: Callable[[], Tensor], calls: int = 1, capture: bool = True) ->
     def timed(index: int) -> float:
         replay = graph.replay if capture else run  # `run` also keeps the graph's inputs alive
         with torch.inference_mode(inference):
-            times = event_times(replay, 2)
-            if (more := int(ROUND_US / min(times)) - len(times)) > 0:
+            times = event_times(replay, MIN_REPLAYS)
+            if (more := int(TIMED_US / min(times)) - len(times)) > 0:
                 times += event_times(replay, more)
         return statistics.median(times) / calls
 
