@@ -105,7 +105,7 @@ def read_state(trainer: Trainer, folder: Path, step: int, other_ranks: int | Non
     for _, main in _main_weights(trainer):
         adam.state[main] = {moment: torch.empty_like(main) for moment in MOMENTS}
         if isinstance(adam, torch.optim.AdamW):
-            adam.state[main]["step"] = torch.tensor(float(step))
+            adam.state[main]["step"] = main.new_full((), step)
     if not isinstance(adam, torch.optim.AdamW):  # the fused optimizers count by group
         for group in adam.param_groups:
             group["step"] = step

@@ -71,6 +71,10 @@ class Trainer:
         self.optimizer = get_megatron_optimizer(
             adam, [self.model], use_gloo_process_groups=False, pg_collection=self.groups
         )
+        self.adam = self.optimizer.optimizer
+        if isinstance(self.adam, torch.optim.AdamW):
+            for group in self.adam.param_groups:
+                group["fused"] = True
         self.scheduler = OptimizerParamScheduler(
             self.optimizer,
             init_lr=0.0,
@@ -91,9 +95,24 @@ class Trainer:
         self.optimizer.zero_grad()
         loss, heads = self._run(batches, self.schedule.global_batch_size, False)
         self._check_finite("training loss", loss)
-        _, norm, _ = self.optimizer.step()
-        norm = self._check_finite("gradient norm", float(norm))
+        norm = self._check_finite("gradient norm", float(self._update()))
         return StepResult(loss, self.optimizer.param_groups[0]["lr"], norm, heads)
+
+    @torch.no_grad()
+    def _update(self) -> Tensor | float:
+        """Clip the gradients and take Adam's step. Gives their norm before clipping."""
+        if not isinstance(self.adam, torch.optim.AdamW):
+            return self.optimizer.step()[1]
+        # Without Transformer Engine or apex, Megatron would wait for each tensor's norm, and copy it twice to clip it.
+        [optimizer] = self.optimizer.chained_optimizers
+        optimizer.prepare_grads()
+        squares = torch.nn.utils.get_total_norm(optimizer.get_grads_for_grad_norm()).to(self.device).square()
+        dist.all_reduce(squares, group=optimizer.get_grad_stats_parallel_group())
+        norm, limit = squares.sqrt(), optimizer.config.clip_grad
+        if limit:
+            vars(self.adam)["grad_scale"] = ((norm + 1e-6) / limit).clamp(min=1.0)  # the fused step divides by it
+        optimizer.step_with_ready_grads()
+        return norm
 
     @torch.no_grad()
     def validate(self, batches: Iterator[MicroBatch], rows: int) -> tuple[float, HeadFigures]:
