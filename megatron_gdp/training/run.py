@@ -19,7 +19,7 @@ from ..models.shards import split_settings
 from .arguments import Arguments
 from .batches import build_rows, micro_batches
 from .corpus import Corpus, read_corpus, unigram_entropy
-from .ranks import choose_gpu, join_job, world_size
+from .ranks import choose_gpu, failing_together, join_job, world_size
 from .report import Report
 from .resume import RANKS, Record, Resumption, claim, find_resumption, machine, settings
 from .signals import stop_requests
@@ -146,10 +146,13 @@ def train(arguments: Arguments) -> int:
             generator.manual_seed(arguments.seed + dist.get_rank())
         done = resumed.record.step if resumed else 0
         if resumed and done < steps:
-            read_state(trainer, resumed.folder, done, resumed.record.settings[RANKS] if resumed.moves else None)
+            with failing_together():
+                read_state(trainer, resumed.folder, done, resumed.record.settings[RANKS] if resumed.moves else None)
+        with failing_together():
+            if dist.get_rank() == 0:
+                stack.enter_context(claim(arguments.out, resumed))
         report = None
         if dist.get_rank() == 0:
-            stack.enter_context(claim(arguments.out, resumed))
             facts = {"parameters": parameters, "tokens_per_step": tokens_a_step, "unigram_entropy": entropy}
             report = _open_report(arguments, facts, resumed)
             stack.callback(report.close)
