@@ -32,7 +32,7 @@ def _step_bytes(model: GDPModel, max_pages: int, max_step: int, max_rows: int) -
         widest += config.mhc_num_residual_streams * config.hidden_size // 2
     shapes = [module.shape for module in model.modules() if isinstance(module, Attention)]
     splits = -(-max_pages // SPLIT_PAGES)
-    partial_sums = max((shape.heads * (shape.head_dim + 2) * 4 for shape in shapes), default=0) * splits
+    partial_sums = max((shape.heads * (shape.head_tile + 2) * 4 for shape in shapes), default=0) * splits
     logits = config.padded_vocab_size * 12
     return 2 * max_rows * widest * 12, 2 * max_step * (2 * partial_sums + logits)
 
