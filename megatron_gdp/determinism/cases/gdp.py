@@ -11,6 +11,9 @@ from torch import Tensor
 
 from ...ops.batch import Batch
 from ...ops.gdp import settings, twins
+from ...ops.gdp.hopper.gradients import group_gradients_kernel
+from ...ops.gdp.hopper.scan import group_scan_kernel
+from ...ops.gdp.hopper.step import warp_step_kernel
 from ...ops.gdp.layout import Geometry, Memory, Stream, geometry
 from ...ops.gdp.pair_gradients import pair_gradients_kernel
 from ...ops.gdp.prepare import prepare_kernel
@@ -167,7 +170,15 @@ ENTRIES = [
     ),
     both_sides(
         "gdp_chunk",
-        [prepare_kernel, scan_kernel, reverse_scan_kernel, pair_gradients_kernel, state_gradients_kernel],
+        [
+            prepare_kernel,
+            scan_kernel,
+            reverse_scan_kernel,
+            pair_gradients_kernel,
+            state_gradients_kernel,
+            group_scan_kernel,
+            group_gradients_kernel,
+        ],
         there_and_back,
         [Case(name, partial(sequences, shape, dtype, shape.precise), large) for name, shape, dtype, large in SHAPES],
         settings=settings_by_shape("scan", "pair_gradients", "state_gradients"),
@@ -179,7 +190,7 @@ ENTRIES = [
     ),
     both_sides(
         "gdp_prefill",
-        [prepare_kernel, scan_kernel],
+        [prepare_kernel, scan_kernel, group_scan_kernel],
         prefill,
         [
             Case("awkward-precise", partial(cached, AWKWARD, BF16, 4, 1)),
@@ -189,7 +200,7 @@ ENTRIES = [
     ),
     both_sides(
         "gdp_step",
-        [mix_step_kernel, step_kernel],
+        [mix_step_kernel, step_kernel, warp_step_kernel],
         step,
         [
             *(Case(name, partial(cached, shape, dtype, 8, 5), large) for name, shape, dtype, large in SHAPES),

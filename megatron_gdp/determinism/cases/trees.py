@@ -18,6 +18,7 @@ from ...ops.attention.step import merge_kernel, split_kernel
 from ...ops.batch import MAX_STEP, Column
 from ...ops.convolution.forward_kernel import activate_kernel
 from ...ops.gdp import settings, twins
+from ...ops.gdp.hopper.step import warp_step_kernel
 from ...ops.gdp.layout import Geometry
 from ...ops.gdp.step import mix_step_kernel, step_kernel
 from ...ops.paths import op as paths_op
@@ -146,7 +147,7 @@ ENTRIES = [
     ),
     _entry(
         "gdp_step",
-        [mix_step_kernel, step_kernel],
+        [mix_step_kernel, step_kernel, warp_step_kernel],
         twins.step,
         [
             Case("small", partial(_gdp, SMALL, BF16, 8, 3)),

@@ -1,8 +1,10 @@
-"""The backward's four kernels in order. backward_reference.py explains the method."""
+"""The backward's kernels in order. backward_reference.py explains the method."""
 
 import torch
 from torch import Tensor
 
+from . import settings
+from .hopper.gradients import gradients
 from .layout import Geometry, Saved, Stream
 from .pair_gradients import pair_gradients
 from .prepare import empty_marks, prepare
@@ -27,7 +29,11 @@ def backward(
     saved_grads = reverse_scan(segments, blocks, stream, prepared, out_grad, final_grad, initial_grad, shape)
     del prepared  # its memory serves the gradients
     grads = Stream(*map(torch.empty_like, stream))
-    if len(out_grad):  # an empty tensor has no descriptor
+    if len(out_grad) == 0:  # an empty tensor has no descriptor
+        return grads, initial_grad
+    if settings.gradients_on_hopper(shape):
+        gradients(blocks, stream, out_grad, marks, saved, saved_grads, grads, shape, scale)
+    else:
         pairs = pair_gradients(
             blocks, stream, out_grad, marks, saved.residuals, saved_grads.residuals, grads, shape, scale
         )

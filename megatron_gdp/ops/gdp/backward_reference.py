@@ -75,7 +75,7 @@ def pair_gradients(block: Blocks, residuals: Tensor, updates: Tensor, scale: flo
         link_sum, score_sum = link_sum + links[:, :, head, None], score_sum + scores[:, :, head, None]
     return Stream(
         score_sum.to(dtype),
-        (link_sum + link_sum.mT).to(dtype),
+        link_sum.to(dtype),
         updates.float() * beta[..., None],
         add_rows(torch.where(block.row_before, by_writer, by_reader)),
         agreement.diagonal(dim1=-2, dim2=-1),
@@ -95,11 +95,13 @@ def state_gradients(block: Blocks, saved: Saved, grads: Saved, pairs: Stream, sc
             strict=True,
         )
     )
-    q_grad, k_grad, g_grad = dot(block.k.mT, pairs.q), dot(pairs.q, block.q, dot(pairs.k, block.k)), pairs.g
+    q_grad, k_grad, g_grad = None, None, pairs.g
     for head in range(block.shape.group_heads):
         for read, write, ask, state, state_grad in ([x[:, :, head, None] for x in tile] for tile in tiles):
             k_grad = dot(write.to(dtype), state_grad, dot(read.to(dtype), state, k_grad))
             q_grad = dot(state.mT, ask.mT.to(dtype), q_grad)
+    q_grad = dot(block.k.mT, pairs.q, q_grad)
+    k_grad = dot(pairs.q, block.q, dot(pairs.k.mT, block.k, dot(pairs.k, block.k, k_grad)))
     for read, write, ask, state, state_grad in tiles:
         ones = read.new_ones(read.shape[-1], 1, dtype=torch.bfloat16)
         by_reader = dot((read * dot(block.k, state.mT)).bfloat16(), ones)

@@ -16,9 +16,8 @@ BETA, HIGH, LOW, TOKEN_HIGH, TOKEN_LOW, READ, WRITE, ASK, TOTAL = map(tl.constex
 
 
 @triton.jit
-def places(count: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """For each of the block's padded rows: its row of the stream, whether it is live, and its token."""
-    row = tl.arange(0, BLOCK_ROWS)
+def place_of(row: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """For some of the block's padded rows: the row of the stream, whether it is live, and its token."""
     earlier, within = row // S.chunk_rows * S.chunk_tokens, row % S.chunk_rows
     token = earlier + tl.minimum(within // S.householder, S.chunk_tokens - 1)
     return earlier * S.householder + within, (within < S.chunk_tokens * S.householder) & (token < count), token
@@ -29,7 +28,7 @@ def inputs_at(
     q: tl.tensor, k: tl.tensor, start: tl.tensor, count: tl.tensor, group: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """Pointers and masks of the group's queries and keys, or of their gradients."""
-    rows, live, _ = places(count, S)
+    rows, live, _ = place_of(tl.arange(0, BLOCK_ROWS), count, S)
     token, key = tl.arange(0, S.block_query_tile), tl.arange(0, S.key_tile)
     q += (start * S.groups + group) * S.key_dim
     k += (start * S.householder * S.groups + group) * S.key_dim

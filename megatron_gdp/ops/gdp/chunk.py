@@ -135,6 +135,12 @@ def invert(lower: tl.tensor, live: tl.tensor, PRECISE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def within_gain(beta: tl.tensor, length: tl.tensor) -> tl.tensor:
+    gain = beta * length
+    return tl.where((gain > 2.0) & (gain <= LARGEST_ROUNDED_GAIN), tl.div_rn(2.0, length), beta)
+
+
+@triton.jit
 def mix(
     key_products: tl.tensor,
     query_products: tl.tensor,
@@ -153,10 +159,7 @@ def mix(
     row_g, token_g, beta = gates
     beta = tl.where(row_g != row_g, row_g, beta)
     if S.precise:
-        length = tl.sum(tl.where(row[:, None] == row[None, :], key_products, 0.0), 1)
-        gain = beta * length
-        capped = tl.div_rn(tl.full(length.shape, 2.0, tl.float32), length)
-        beta = tl.where((gain > 2.0) & (gain <= LARGEST_ROUNDED_GAIN), capped, beta)
+        beta = within_gain(beta, tl.sum(tl.where(row[:, None] == row[None, :], key_products, 0.0), 1))
     running = tl.cumsum(fixed_point(tl.where(row % S.householder == 0, row_g, 0.0)), 0)
     by_token = fixed_point(token_g)
     row_decay, token_decay, total = halves(running), halves(tl.cumsum(by_token, 0)), halves(tl.sum(by_token, 0))

@@ -36,7 +36,7 @@ def pair_gradients_kernel(
     if count == 0:
         return
     row, token = tl.arange(0, chunk.BLOCK_ROWS), tl.arange(0, S.block_query_tile)
-    rows, live, row_token = block.places(count, S)
+    rows, live, row_token = block.place_of(row, count, S)
     queries, keys = block.load_inputs(q, k, start, count, group, S)
     key_products, query_products = tl.dot(keys, tl.trans(keys)), tl.dot(keys, tl.trans(queries))
     row_before = row_token[:, None] < token[None, :]
@@ -80,7 +80,7 @@ def pair_gradients_kernel(
         straddling = tl.where(row_before, by_writer, by_reader)
         tl.store(g_pointers, block.add_rows(straddling, tl.zeros(g_mask.shape, tl.float32)), mask=g_mask)
     link_pointers, score_pointers = block.pairs_at(link_grads, score_grads, S)
-    tl.store(link_pointers, link_sum + tl.trans(link_sum))
+    tl.store(link_pointers, link_sum)
     tl.store(score_pointers, score_sum)
 
 
@@ -95,7 +95,7 @@ def pair_gradients(
     shape: Geometry,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Write v, g and beta of `grads`, and return the gradients of each block's k.k and k.q."""
+    """Write v, g and beta of `grads`, and return the gradients of each block's k.k, below the diagonal, and k.q."""
     programs = len(blocks) * shape.groups
     pairs = (
         out_grad.new_empty(programs, BLOCK_ROWS, BLOCK_ROWS),

@@ -39,14 +39,20 @@ def stored(path: tl.tuple | None, first: tl.tensor, token: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def ring_row(path: tl.tuple | None, first: tl.tensor, row: tl.tensor, S: tl.constexpr, RING: tl.constexpr) -> tl.tensor:
+    """Where some rows of the chunk at position `first` lie in the rings."""
+    M: tl.constexpr = S.householder
+    if path is not None:
+        return ((first % RING + stored(path, first, row // M)).to(tl.uint32) % RING).to(tl.int32) * M + row % M
+    else:
+        row += first % RING * M
+        return tl.where(row < RING * M, row, row - RING * M)
+
+
+@triton.jit
 def ring_rows(path: tl.tuple | None, first: tl.tensor, end: tl.tensor, S: tl.constexpr, RING: tl.constexpr) -> tl.tuple:
     """How many tokens the chunk that starts at position `first` has, and where its rows lie in the rings."""
-    M: tl.constexpr = S.householder
-    lowest, row = first % RING * M, tl.arange(0, S.chunk_rows)
-    if path is not None:
-        row = stored(path, first, row // M) * M + row % M
-    rows = (lowest + row) % (RING * M)
-    return tl.minimum(end - first, S.chunk_tokens), rows
+    return tl.minimum(end - first, S.chunk_tokens), ring_row(path, first, tl.arange(0, S.chunk_rows), S, RING)
 
 
 @triton.jit

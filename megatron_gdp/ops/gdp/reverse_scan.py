@@ -9,7 +9,7 @@ from ..segments.kernel import first_span, prefill_part
 from . import chunk, lane, settings
 from .layout import Geometry, Saved, Stream
 from .prepare import Prepared
-from .scan import empty_saved
+from .scan import empty_saved, launch_scan
 
 
 @triton.jit(do_not_specialize=["block_count"])
@@ -77,6 +77,10 @@ def reverse_scan(
     shape: Geometry,
 ) -> Saved:
     grads = empty_saved(blocks, out_grad, shape)
-    arguments = (segments, stream.q, stream.k, out_grad, *prepared, final_grad, initial_grad, *grads, len(blocks))
-    launch(reverse_scan_kernel, lane.grid(segments, shape), *arguments, shape, **settings.scan(shape))
+    inputs = (stream.q, stream.k, out_grad, *prepared)
+    if settings.on_hopper(shape):
+        launch_scan(segments, (*inputs, None, final_grad, initial_grad, None, *grads, len(blocks), 0), shape)
+    else:
+        arguments = (segments, *inputs, final_grad, initial_grad, *grads, len(blocks))
+        launch(reverse_scan_kernel, lane.grid(segments, shape), *arguments, shape, **settings.scan(shape))
     return grads

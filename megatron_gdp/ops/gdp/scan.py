@@ -1,5 +1,7 @@
 """The forward scan over prepared chunks, for training and prefill."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..arithmetic.launch import launch
 from ..segments.kernel import first_span, prefill_part
 from . import chunk, lane, settings
+from .hopper.scan import group_scan_kernel
 from .layout import BLOCK_ROWS, VALUE_TILE, Geometry, Memory, Saved, Stream
 from .prepare import load_factors, prepare
 
@@ -90,6 +93,14 @@ def empty_saved(blocks: Tensor, like: Tensor, shape: Geometry) -> Saved:
     )
 
 
+def launch_scan(segments: Tensor, arguments: tuple[Any, ...], shape: Geometry) -> None:
+    grid = lane.grid(segments, shape)
+    if settings.on_hopper(shape):
+        launch(group_scan_kernel, grid, segments, *arguments, shape, **settings.group_scan(shape, grid[0]))
+    else:
+        launch(scan_kernel, grid, segments, *arguments, shape, **settings.scan(shape))
+
+
 def forward(
     segments: Tensor,
     blocks: Tensor,
@@ -103,9 +114,9 @@ def forward(
     out = stream.v.new_empty(len(stream.q), shape.heads, shape.value_dim)
     state = stream.g.new_empty(len(segments), shape.heads, shape.value_dim, shape.key_dim) if final else None
     saved = empty_saved(blocks, out, shape) if save else None
-    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale))
+    inputs = (*stream[:3], *prepare(blocks, stream, shape, scale))
     outputs = (out, initial, state, None, *(saved or (None, None)))
-    launch(scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), 0, shape, **settings.scan(shape))
+    launch_scan(segments, (*inputs, *outputs, len(blocks), 0), shape)
     return out, state, saved
 
 
@@ -119,8 +130,6 @@ def prefill(
     shape: Geometry,
     scale: float,
 ) -> None:
-    inputs = (segments, *stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True))
+    inputs = (*stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True))
     outputs = (out, memory.state, memory.state, memory.rounded_state, None, None)
-    launch(
-        scan_kernel, lane.grid(segments, shape), *inputs, *outputs, len(blocks), max_step, shape, **settings.scan(shape)
-    )
+    launch_scan(segments, (*inputs, *outputs, len(blocks), max_step), shape)

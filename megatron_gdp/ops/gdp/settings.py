@@ -2,8 +2,24 @@
 
 from typing import Any
 
+import triton
+import triton.language as tl
+
 from ..batch import MAX_STEP
 from .layout import Geometry
+
+HOPPER = False
+
+
+def on_hopper(shape: Geometry) -> bool:
+    """Whether the schedules in hopper/ run instead of the portable ones."""
+    if not HOPPER or triton.knobs.runtime.interpret or shape.key_dim not in (64, 128) or shape.value_dim % 64:
+        return False
+    return tl.target_info.current_target().arch == 90
+
+
+def gradients_on_hopper(shape: Geometry) -> bool:
+    return on_hopper(shape) and shape.value_tiles == 1 and shape.block_query_tile <= 32
 
 
 def prepare(shape: Geometry) -> dict[str, Any]:
@@ -36,3 +52,19 @@ def step(shape: Geometry, requests: int) -> dict[str, Any]:
 def tree_step(shape: Geometry, requests: int) -> dict[str, Any]:
     """Paths run side by side while the GPU has room for them, and else in turn, which leaves no program idle."""
     return {"num_warps": 4, "ROUNDS": MAX_STEP - 1 if requests * shape.heads * shape.value_tiles <= 512 else 1}
+
+
+def warp_step(shape: Geometry, requests: int, paths: int) -> dict[str, Any]:
+    """While the GPU has room, paths run side by side and several warps share a head, each mixing it for itself."""
+    programs = requests * shape.heads * shape.value_tiles
+    rounds = paths if programs <= 512 else 1
+    return {"num_warps": 1, "CHANNELS": 16 if programs <= 128 else 32 if programs <= 384 else 64, "ROUNDS": rounds}
+
+
+def group_scan(shape: Geometry, programs: int) -> dict[str, Any]:
+    """Two programs share a multiprocessor once there are more of them than it has."""
+    return {"num_warps": 4, "STAGES": 4 if shape.query_tile == 16 else 3, "SLOTS": 2, "maxnreg": 128}
+
+
+def group_gradients(shape: Geometry) -> dict[str, Any]:
+    return {"num_warps": 4, "AHEAD": True}

@@ -47,12 +47,11 @@ def state_gradients_kernel(
     if count == 0:
         return
     channel, token = tl.arange(0, TILE), tl.arange(0, S.block_query_tile)
-    row_token = block.places(count, S)[2]
+    row_token = block.place_of(tl.arange(0, chunk.BLOCK_ROWS), count, S)[2]
     queries, keys = block.load_inputs(q, k, start, count, group, S)
     link_pointers, score_pointers = block.pairs_at(link_grads, score_grads, S)
     link_grad, score_grad = tl.load(link_pointers), tl.load(score_pointers)
-    query_sum = tl.dot(tl.trans(keys), score_grad)
-    key_sum = tl.dot(score_grad, queries, tl.dot(link_grad, keys))
+    query_sum, key_sum = tl.zeros((keys.shape[1], token.shape[0]), tl.float32), tl.zeros(keys.shape, tl.float32)
     ones = tl.full((TILE, token.shape[0]), 1.0, tl.float32).to(tl.bfloat16)
     not_before = block.indicator(token[:, None] >= token[None, :])
     g_sum = tl.zeros((16, token.shape[0]), tl.float32)
@@ -79,6 +78,8 @@ def state_gradients_kernel(
         key_sum, by_writer = through(state_grad, keys, residual, block.row_mark(marks, at, block.WRITE), key_sum, ones)
         g_sum = block.add_rows(tl.where(row_token[:, None] < token[None, :], by_writer, by_reader) + by_channel, g_sum)
         tl.store(g_pointers, g_sum, mask=g_mask & (tile == S.value_tiles - 1))
+    query_sum = tl.dot(tl.trans(keys), score_grad, query_sum)
+    key_sum = tl.dot(score_grad, queries, tl.dot(tl.trans(link_grad), keys, tl.dot(link_grad, keys, key_sum)))
     query_place, key_place = block.inputs_at(q_grad, k_grad, start, count, group, S)
     tl.store(query_place[0], tl.trans(query_sum.to(keys.dtype)), mask=query_place[1])
     tl.store(key_place[0], key_sum, mask=key_place[1])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..arithmetic.launch import await_inputs, launch
 from . import chunk, lane, settings
+from .hopper.step import step as warp_step
 from .layout import Geometry, Memory
 from .prepare import Prepared, store_mixing
 from .replay import follow, load_replayed, open_chunks, ring_rows, stored, take_path
@@ -129,6 +130,9 @@ def step(
     paths: Tensor | None = None,
 ) -> None:
     paths = paths if max_step > 1 else None
+    if settings.on_hopper(shape):
+        warp_step(segments, q, out, memory, max_step, shape, scale, paths)
+        return
     requests = len(segments) * (1 if paths is None else max_step - 1)
     chunks = requests * triton.cdiv(memory.ring, shape.chunk_tokens)
     prepared = tuple(Prepared.empty(chunks, q, shape))
