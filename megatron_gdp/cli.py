@@ -2,16 +2,19 @@
 
 import inspect
 import io
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import tyro
 
 from .data.command import PrepareData
+from .data.options import TextOptions
 from .determinism.command import Determinism
 from .flags import one_line_errors
 from .server import EngineFailure, Server, ServerOptions
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from .inference import LLM
 
 FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+BATCH = 256
+REPORTED = ("text", "finish_reason", "seed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +55,16 @@ class ModelOptions:
 class Generate(ModelOptions):
     """Continue a prompt, and print the text as it comes."""
 
-    prompt: str = "The"
-    """The text to continue. It is printed first, except with --chat."""
+    prompt: str | None = None
+    """The text to continue. It is printed first, except with --chat. Default: "The"."""
+    prompt_file: Path | None = None
+    """The same from a text file, without its last newline."""
+    prompts: Path | None = None
+    """A batch: each line of a text file, or each record of JSON Lines or Parquet. Prints a line of JSON for each."""
+    json_key: str = "text"
+    """The JSON key, or the Parquet column, that holds a prompt."""
+    encoding: str = "utf-8"
+    """The encoding of these files."""
     chat: bool = False
     """Send the prompt as a user's message in the model's chat template, and print the answer."""
     system: str | None = None
@@ -79,20 +92,35 @@ class Generate(ModelOptions):
     stop: tuple[str, ...] = ()
     """End before any of these strings."""
 
+    def _texts(self) -> list[str]:
+        from .data.prompts import read_prompts
+
+        if sum(source is not None for source in (self.prompt, self.prompt_file, self.prompts)) > 1:
+            raise ValueError("more than one of --prompt, --prompt-file and --prompts was given; expected one")
+        if file := self.prompt_file or self.prompts:
+            return read_prompts(file, TextOptions(**self._flags_of(TextOptions)), whole=self.prompts is None)
+        return ["The" if self.prompt is None else self.prompt]
+
     def run(self) -> int:
+        texts, chat = self._texts(), self.chat or self.system is not None
         from .inference import SamplingParams
 
-        chat = self.chat or self.system is not None
         params = SamplingParams(**self._flags_of(SamplingParams))
-        llm = self._open(max_requests=1, prefix_caching=False)
+        llm = self._open(max_requests=min(len(texts), BATCH), prefix_caching=len(texts) > 1)
         if llm.tokenizer is None:
             raise ValueError(f"{self.model} has no tokenizer; train with --tokenizer-model, or give LLM token ids")
-        turns = {"system": self.system, "user": self.prompt}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-        deltas = llm.stream([llm.tokenizer.chat_prompt(messages) if chat else self.prompt], params)
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        prompts = [
+            llm.tokenizer.chat_prompt([*system, {"role": "user", "content": text}]) if chat else text for text in texts
+        ]
+        if self.prompts is not None:
+            for text, done in zip(texts, llm.generate(prompts, params), strict=True):
+                print(json.dumps({"prompt": text} | {name: getattr(done, name) for name in REPORTED}))
+            return 0
+        deltas = llm.stream(prompts, params)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
-        print("" if chat else self.prompt, end="", flush=True)
+        print("" if chat else texts[0], end="", flush=True)
         for delta in deltas:
             print(delta.text, end="", flush=True)
         print(flush=True)
@@ -175,8 +203,9 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        with one_line_errors():
+        with one_line_errors(COMMANDS, arguments):
             command = tyro.extras.subcommand_cli_from_dict(
                 cast(dict[str, Callable[..., Any]], COMMANDS),
                 prog="megatron-gdp",

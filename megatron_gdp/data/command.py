@@ -1,6 +1,5 @@
 """`megatron-gdp prepare-data`."""
 
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import Annotated
 import tyro
 
 from .options import TextOptions, require
-
-BAD_USAGE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +22,6 @@ class PrepareData(TextOptions):
     """Threads that tokenize. Default: one a CPU. The output does not depend on it."""
 
     def run(self) -> int:
-        try:
-            print(self._prepare())
-        except (OSError, ValueError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return BAD_USAGE
-        return 0
-
-    def _prepare(self) -> str:
         from .files import find_files
 
         self.check_text_options()
@@ -52,7 +41,8 @@ class PrepareData(TextOptions):
             blocks = encode_documents(pieces, tokenizer, self.parse_special_tokens, self.workers)
             documents, tokens = write_dataset(blocks, tokenizer, self.out)
         ending = "" if tokenizer.eos_id is not None else ", with no end-of-text token,"
-        return (
+        print(
             f"wrote {tokens:,} tokens in {documents:,} document(s){ending} from {len(files):,} file(s) "
             f"in {time.perf_counter() - start:.1f} s; train with --data {self.out}"
         )
+        return 0

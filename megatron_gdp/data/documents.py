@@ -54,7 +54,7 @@ def _cut(lines: Iterable[str]) -> Iterator[Piece]:
         yield Piece("".join(held), True)
 
 
-def _trim(lines: Iterable[str]) -> Iterator[str]:
+def trim(lines: Iterable[str]) -> Iterator[str]:
     """Without the blank lines at either end."""
     blanks: list[str] = []
     for line in itertools.dropwhile(str.isspace, lines):
@@ -82,7 +82,7 @@ def _read_text(file: BinaryIO, path: Path, options: TextOptions) -> Iterator[Pie
 
     for between, lines in itertools.groupby(read_lines(file, path, options.encoding, PIECE_CHARACTERS), separates):
         if not between:
-            yield from _cut(_trim(line for _, line in lines))
+            yield from _cut(trim(line for _, line in lines))
 
 
 def _read_value(value: object, key: str, place: str) -> Iterator[Piece]:
@@ -112,6 +112,8 @@ def _read_json_lines(file: BinaryIO, path: Path, options: TextOptions) -> Iterat
             record = json.loads(line[:-1])
         except json.JSONDecodeError as error:
             raise ValueError(f"{place}, column {error.colno}: not JSON ({error.msg}); {wanted}") from None
+        except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting
+            raise ValueError(f"{place}: it cannot be read as JSON ({error})") from None
         if not isinstance(record, dict):
             raise ValueError(f"{place}: found {reprlib.repr(record)}; {wanted}")
         if key not in record:

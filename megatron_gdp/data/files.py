@@ -19,6 +19,7 @@ FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+ENCODING_ADVICE = "save it as UTF-8, or name its encoding with --encoding"
 NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 
 
@@ -57,16 +58,19 @@ def find_files(inputs: Sequence[Path], any_suffix: bool) -> list[Path]:
     return found
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, around: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Follows links and leaves out hidden names. Unlike rglob, it fails on a folder that it cannot read."""
+    if (real := folder.resolve()) in around:
+        raise ValueError(f"{folder} leads back to {real}, whose files would be read again and again; remove that link")
     for name in os.listdir(folder):
         if not name.startswith("."):
-            yield from _walk(folder / name) if (folder / name).is_dir() else [folder / name]
+            yield from _walk(folder / name, (*around, real)) if (folder / name).is_dir() else [folder / name]
 
 
-def read_lines(file: BinaryIO, path: Path, encoding: str, limit: int = -1) -> Iterator[tuple[int, str]]:
+def read_lines(
+    file: BinaryIO, path: Path, encoding: str, limit: int = -1, advice: str = ENCODING_ADVICE
+) -> Iterator[tuple[int, str]]:
     """Numbered lines that end in a newline and have no byte-order mark. One beyond `limit` comes in parts."""
-    advice = "save it as UTF-8, or name its encoding with --encoding"
     if codec := COMPRESSIONS.get(path.suffix.lower()):
         import pyarrow  # a tenth of a second, which plain text need not wait for
 

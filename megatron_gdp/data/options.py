@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..flags import flag
+
 type Format = Literal["text", "jsonl", "parquet"]
 
 
@@ -30,10 +32,6 @@ class TextOptions:
             require("encoding", self.encoding, False, "a text encoding such as utf-8 or cp1252")
         one_line = "\n" not in self.document_separator.strip()
         require("document_separator", self.document_separator, one_line, "the text of one line")
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def require(name: str, value: object, valid: bool, wanted: str) -> None:

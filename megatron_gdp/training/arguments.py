@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
-from ..data.options import TextOptions, flag, require
+from ..data.options import TextOptions, require
+from ..flags import flag
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class _Run:
     """A folder for checkpoints, curves and summary.json. It must be new or empty, unless --load names it too."""
     steps: Annotated[int, arg(aliases=["--train-iters"])]
     """Optimizer steps of the whole run."""
+    config: Path | None = None
+    """A YAML or JSON file of flags, such as `steps: 400` on each line. The command line overrides it."""
     preset: Literal["tiny", "tiny-mhc", "800m"] | None = None
     """The model, and with it the default sequence length, batch size and learning rate. Default: tiny."""
     pretrained_checkpoint: str | None = None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..data.options import flag
+from ..flags import flag
 from ..layers.limits import GROUP_SIZES
 from ..models.checkpoint import DESCRIPTION_FILE, latest_step
 from ..models.files import check_unused, read_object

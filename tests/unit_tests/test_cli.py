@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import json
 import re
 import socket
 import subprocess
@@ -27,6 +28,17 @@ def test_generate_prints_the_text_of_the_api(checkpoint, capsys):
     printed = capsys.readouterr()
     assert printed.out == f"Hi{wanted.text}\n"
     assert printed.err.endswith("[9 tokens, length, seed 5]\n")
+
+
+def test_prompts_from_files_give_what_each_gives_alone(checkpoint, tmp_path, capsys):
+    def generate(*flags):
+        assert main(["generate", checkpoint, "--max-tokens=3", "--seed=5", *flags]) == 0
+        return capsys.readouterr().out
+
+    (file := tmp_path / "prompts.txt").write_bytes("\ufeffHi\r\n\r\n né \r\n".encode())
+    assert generate(f"--prompt-file={file}") == generate("--prompt=Hi\n\n né ")
+    rows = [json.loads(line) for line in generate(f"--prompts={file}").splitlines()]
+    assert [f"{row['prompt']}{row['text']}\n" for row in rows] == [generate("--prompt=Hi"), generate("--prompt= né ")]
 
 
 def test_a_converted_model_chats_with_the_sampling_flags(tmp_path, capsys):
@@ -70,7 +82,17 @@ def test_a_mistake_is_one_line(checkpoint, tmp_path, capsys):
         (["serve", checkpoint, "--port=0", "--max-requests=0"], "max_requests is 0"),
         (["serve", checkpoint, "--port=70000"], "--port is 70000"),
         (["prepare-data", str(tmp_path / "missing.txt"), "--out", str(tmp_path / "data")], "missing.txt"),
-        ([], "Expected one of"),
+        (["generate", checkpoint, "--prompts", str(tmp_path / "missing.txt")], "missing.txt is not a file"),
+        (["generate", checkpoint, "--prompt=a", "--prompt-file=b"], "more than one of"),
+        (["determinism", "diff", str(tmp_path)], "is not a checkpoint"),
+        (["determinism", "merge", str(tmp_path / "missing.json")], "missing.json"),
+        ([], "Expected one of the commands generate, serve"),
+        (["determinism", "other"], "Expected one of the commands check, record"),
+        (["determinism", "check", "--worker=1"], "did you mean --workers?"),
+        (["generate", checkpoint, "--seed", "x", "--chat"], "--seed is 'x'; expected an integer (see"),
+        (["generate", checkpoint, "--seed"], "--seed needs an integer"),
+        (["generate", checkpoint, "--prompt", "two", "words"], "'words' belongs to no flag"),
+        (["generate", "--other", checkpoint], "an unknown flag"),
         (["generate"], "MODEL"),
         (["generate", checkpoint, "--drafter=other"], "'other'"),
         (["serve", checkpoint, "--port=a"], "--port"),

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tyro
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
+from megatron_gdp.cli import main
 from megatron_gdp.data import documents, encoder
-from megatron_gdp.data.command import PrepareData
 from megatron_gdp.data.documents import Piece
+from megatron_gdp.data.options import TextOptions
 from megatron_gdp.models import ByteTokenizer, HuggingFaceTokenizer
 
 TOKENIZER = Path(__file__).parents[2] / "fixtures/tokenizer.json"
@@ -30,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(*flags, out="out"):
-    return tyro.cli(PrepareData, args=[*flags, "--out", out]).run()
+    return main(["prepare-data", *flags, "--out", out])
 
 
 def prepare(*flags, out="out"):
@@ -87,6 +87,13 @@ def test_a_folder_of_every_format_is_read_in_the_order_of_its_paths(caplog):
         Path(name).write_bytes(content)
     assert texts("first.md", "in") == ["0\n", "1", "2", "3", "4", "5\n", "6"]
     assert "skipping 1 file(s) such as in/info.json" in caplog.text
+
+
+def test_a_link_back_to_its_own_folder_is_refused(capsys):
+    Path("in").mkdir()
+    Path("in/a.txt").write_text("a")
+    Path("in/again").symlink_to(".")
+    assert run("in") == 2 and "in/again leads back" in capsys.readouterr().err
 
 
 def test_flags_choose_the_format_the_key_and_the_separator():
@@ -158,7 +165,7 @@ def test_input_is_read_only_a_few_blocks_ahead():
 def test_progress_follows_the_bytes_of_all_files():
     Path("a.txt").write_text("some text\n<|endoftext|>\n" * 10_000)
     seen = []
-    list(documents.read_documents([Path("a.txt")] * 2, PrepareData(inputs=(), out=Path()), seen.append))
+    list(documents.read_documents([Path("a.txt")] * 2, TextOptions(), seen.append))
     assert seen == sorted(seen) and seen[-1] == 480_000 and len(set(seen)) > 2
 
 
