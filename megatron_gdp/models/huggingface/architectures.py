@@ -34,6 +34,7 @@ RENAMED_LLAMA3 = {
 # Options of which only these values are implemented.
 ONLY: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
+    "is_encoder_decoder": (False,),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "attention_dropout": (0.0, None),
@@ -51,7 +52,8 @@ ONLY: dict[str, tuple[object, ...]] = {
 # Keys that change nothing in a text model's logits.
 INERT = re.compile(
     r"_.*|.*_token_id|.*_version|mtp_.*|use_cache|pretraining_tp|max_window_layers|is_llama_config|unsloth_fixed"
-    r"|language_model_only|transformers\.js_config"
+    r"|language_model_only|transformers\.js_config|gradient_checkpointing|chunk_size_feed_forward"
+    r"|return_dict|output_attentions|output_hidden_states|id2label|label2id|problem_type"
 )
 # The wrapper of the published Qwen3.5 models.
 MULTIMODAL_TYPE, MULTIMODAL_CLASS = "qwen3_5", "Qwen3_5ForConditionalGeneration"

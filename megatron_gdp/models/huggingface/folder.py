@@ -25,7 +25,7 @@ from ..tokenizer import (
 from ..weight_files import check_whole
 from .architectures import ARCHITECTURES
 from .settings import MTP_DEPTHS, names_mtp, read_settings, text_settings, write_settings
-from .weight_files import INDEX_FILE, fetch_weights, holds_mtp, read_weights, write_weights
+from .weight_files import fetch_weights, holds_mtp, read_weights, write_weights
 
 CONFIG_FILE = "config.json"
 OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "tekken.json", SETTINGS_FILE)
@@ -38,7 +38,7 @@ def load_huggingface(
     folder = source.fetch([CONFIG_FILE])
     settings = text_settings(read_object(folder / CONFIG_FILE))
     config = read_settings(settings)
-    folder = source.fetch([TOKENIZER_FILE, *COMPANION_FILES, INDEX_FILE])
+    folder = source.fetch([TOKENIZER_FILE, *COMPANION_FILES])
     tokenizer = None
     if (folder / TOKENIZER_FILE).is_file():
         tokenizer = HuggingFaceTokenizer.load(folder, eos_ids=end_ids(CONFIG_FILE, settings))
@@ -47,7 +47,7 @@ def load_huggingface(
             f"it has {others[0]} but no {TOKENIZER_FILE}, the one kind of tokenizer that is read; "
             "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
         )
-    files = fetch_weights(source, folder, names_mtp(settings))
+    files = fetch_weights(source, names_mtp(settings))
     # transformers saves a model without its draft head, and leaves the head in config.json.
     if names_mtp(settings) and holds_mtp(files):
         config = config.with_drafter("mtp")

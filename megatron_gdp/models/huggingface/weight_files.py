@@ -27,15 +27,15 @@ def _is_read(key: str, mtp: bool) -> bool:
     return mtp if key.startswith(MTP_PREFIX) else not LEFT_OUT.fullmatch(key)
 
 
-def fetch_weights(source: Source, folder: Path, mtp: bool) -> list[Path]:
-    """The files that hold the text model. `folder` has the index already, if there is one."""
-    names = [WEIGHTS_FILE]
-    if (folder / INDEX_FILE).is_file():
+def fetch_weights(source: Source, mtp: bool) -> list[Path]:
+    """The files that hold the text model. As in transformers, a single file comes before an index left beside it."""
+    names, folder = [WEIGHTS_FILE], source.fetch([WEIGHTS_FILE, INDEX_FILE])
+    if (folder / INDEX_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file():
         shards = read_object(folder / INDEX_FILE).get("weight_map")
         if not isinstance(shards, dict) or not all(re.fullmatch(r"\w[\w.-]*", str(name)) for name in shards.values()):
             raise ValueError(f"{INDEX_FILE} is malformed (expected a weight_map from tensors to files in its folder)")
         names = sorted({str(name) for key, name in shards.items() if _is_read(key, mtp)})
-    folder = source.fetch(names)
+        folder = source.fetch(names)
     for name in names:
         if not (folder / name).is_file():
             raise ValueError(f"it has no {name}; weights are read from safetensors only, never from a pickle (*.bin)")
@@ -78,6 +78,8 @@ def read_weights(model: GDPModel, files: list[Path]) -> dict[str, str]:
         def read(name: str) -> torch.Tensor:
             return stored[name][0].get_tensor(stored[name][1])
 
+        if HEAD in stored and HEAD not in wanted:
+            stored.setdefault(EMBEDDING, stored[HEAD])  # safetensors may keep a tied table under either name
         if missing := [name for name in wanted if name not in stored]:
             raise ValueError(f"it has no tensor {missing[0]} ({len(missing)} missing in all)")
         if extra := sorted(stored.keys() - wanted.keys() - {HEAD}):

@@ -52,7 +52,7 @@ def test_a_name_fetches_what_is_needed_from_one_commit(hub):
     index["weight_map"]["mtp.fc.weight"] = "consolidated.safetensors"
     (remote / "model.safetensors.index.json").write_text(json.dumps(index))
     assert load_checkpoint("owner/name@v2")[1].vocab_size == 265
-    assert [revision for _, revision in calls] == ["v2", cache.name, cache.name]
+    assert [revision for _, revision in calls] == ["v2", *[cache.name] * 3]
     assert not any((cache / name).exists() for name in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"))
 
 

@@ -211,6 +211,25 @@ def test_an_older_config_saved_on_windows_says_the_same(saved, edited):
         load_checkpoint(folder)
 
 
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_config_that_spells_out_every_default_says_the_same(saved, edited, model_type):
+    folder = edited(model_type, transformers.AutoConfig.from_pretrained(saved[model_type]).to_dict())
+    assert load_checkpoint(folder)[0].model_config == load_checkpoint(saved[model_type])[0].model_config
+
+
+def test_a_single_file_comes_before_older_shards(saved, edited):
+    folder = edited("qwen3_5", tensors={"model.language_model.norm.weight": torch.full([128], 3.0).bfloat16()})
+    for file in saved["qwen3_5"].glob("model*"):
+        shutil.copy(file, folder)
+    assert load_checkpoint(folder)[0].decoder.final_norm.weight.eq(3).all()
+
+
+def test_a_tied_table_may_be_stored_as_the_head(saved, edited):
+    table = tensors_in(saved["qwen3"])["model.embed_tokens.weight"]
+    folder = edited("qwen3", tensors={"model.embed_tokens.weight": None, "lm_head.weight": table})
+    assert same_weights(load_checkpoint(folder)[0], load_checkpoint(saved["qwen3"])[0])
+
+
 def test_rounding_fp32_weights_is_announced(edited):
     with pytest.warns(UserWarning, match="model.norm.weight.*rounded to bfloat16"):
         load_checkpoint(edited("llama", tensors={"model.norm.weight": torch.rand(128)}))
