@@ -20,6 +20,7 @@ from . import backend, device, eager
 
 _UNARY = ("exp2", "rsqrt", "log", "log1p")
 _stock_cast = InterpreterBuilder.cast_impl
+_stock_splat = InterpreterBuilder.create_splat
 _stock_patch_tensor = interpreter._patch_lang_tensor
 
 
@@ -42,6 +43,11 @@ def _cast(builder: Any, source: TensorHandle, target: tl.dtype) -> TensorHandle:
     if source.dtype.scalar == tl.bfloat16:
         source = TensorHandle(_tensor(source).float().numpy(), tl.float32)
     return _stock_cast(builder, source, target)
+
+
+def _splat(builder: Any, block: Any, scalar: TensorHandle) -> TensorHandle:
+    # A comparison keeps the type of its operands, and Triton 3.9 refuses a mask of integers.
+    return _stock_splat(builder, block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[tl.tensor], tl.tensor]:
@@ -75,6 +81,7 @@ def interpreting() -> Iterator[None]:
         (InterpreterBuilder, "create_dot", _dot),
         (InterpreterBuilder, "create_fma", _fma),
         (InterpreterBuilder, "cast_impl", _cast),
+        (InterpreterBuilder, "create_splat", _splat),
         (interpreter.ReduceOps, "sum", _sum),
         (InterpretedFunction, "__call__", _call_device_function),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
