@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -210,3 +211,9 @@ def test_a_damaged_or_foreign_folder_is_named(copy, damage, message):
     damage(copy)
     with pytest.raises(ValueError, match=message):
         load_checkpoint(copy)
+
+
+def test_the_command_in_the_manual(pretrain, tmp_path):
+    page = (ROOT / "docs/megatron.md").read_text("utf-8").replace("\\\n", "")
+    [flags] = re.findall(r"(?m)^torchrun .* examples/pretrain_gdp.py (.*)", page)
+    assert len(pretrain(*shlex.split(flags), "--train-iters=2", f"--save={tmp_path}")) == 2
