@@ -61,7 +61,7 @@ def reverse_scan_kernel(
         state = chunk.advance(state, updates, key_tile, mixing, S)
         kept_updates.store([index * S.chunk_rows, channel], tl.trans(updates.to(key_tile.dtype)))
         if done % S.block_chunks == 0:
-            kept_states.store([index // S.block_chunks * S.value_tiles * chunk.VALUE_TILE + channel, 0], rounded)
+            kept_states.store([channel + index // S.block_chunks * S.value_tiles * chunk.VALUE_TILE, 0], rounded)
     if initial_grad is not None:
         tl.store(initial_grad + home + offsets, state, mask=inside)
 

@@ -75,7 +75,7 @@ def scan_kernel(
         if saved_states is not None:
             kept_residuals.store([index * S.chunk_rows, channel], tl.trans(residuals.to(key_tile.dtype)))
             if index % S.block_chunks == 0:
-                kept_states.store([index // S.block_chunks * S.value_tiles * chunk.VALUE_TILE + channel, 0], rounded)
+                kept_states.store([channel + index // S.block_chunks * S.value_tiles * chunk.VALUE_TILE, 0], rounded)
         # Last, because the fence before a descriptor's store waits for every earlier store.
         chunk.store_outputs(out, outputs, token, token < tl.minimum(count - index * C, C), channels, S)
         out += C * S.heads * S.value_dim

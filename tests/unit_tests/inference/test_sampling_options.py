@@ -49,11 +49,12 @@ def test_each_penalty_counts_what_it_should(make_llm, bigram_model, options, wan
 
 
 def test_greedy_decoding_follows_the_penalties_in_float64(model, solo):
-    done = solo(PROMPT, SamplingParams(max_tokens=24, temperature=0, seed=0, **PENALTIES))
-    rows = logits_of(model, PROMPT + done.token_ids)[len(PROMPT) - 1 : -1]
+    prompt = [*range(0, 256, 4), *PROMPT]  # enough tokens that the penalties matter with any random weights
+    done = solo(prompt, SamplingParams(max_tokens=24, temperature=0, seed=0, **PENALTIES))
+    rows = logits_of(model, prompt + done.token_ids)[len(prompt) - 1 : -1]
     assert done.token_ids != rows.argmax(1).tolist()
     for length, (row, token) in enumerate(zip(rows, done.token_ids, strict=True)):
-        for seen in {*PROMPT, *done.token_ids[:length]}:
+        for seen in {*prompt, *done.token_ids[:length]}:
             row[seen] *= 1 / 1.5 if row[seen] > 0 else 1.5
         for seen, count in Counter(done.token_ids[:length]).items():
             row[seen] -= 0.7 * count - 1.5

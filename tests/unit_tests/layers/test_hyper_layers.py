@@ -58,7 +58,7 @@ def test_a_layer_agrees_with_megatrons_hyper_connection(model, context, device, 
         output = theirs.fused_h_res_h_post_bda(matrix, residual, post, (update, None), 0.0, True, False)
         wanted = results(output.view(streams.shape), theirs)
     got = results(layer(streams, context), layer.hyper_connection)
-    assert error(got[0], wanted[0]) < 1e-3
+    assert error(got[0], wanted[0]) < 2**-9  # one rounding to bf16
     assert max(error(*pair) for pair in zip(got, wanted, strict=True)) < 0.02
 
 
