@@ -1,9 +1,14 @@
+import contextlib
 import dataclasses
+import io
+import os
+import shutil
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 
 from megatron_gdp.models import ByteTokenizer, build_model, load_checkpoint, preset, save_checkpoint
 from megatron_gdp.models.shards import shards
@@ -111,6 +116,37 @@ def test_copies_stay_equal_for_20_steps_and_labelled_rows_reshard_with_their_mom
     assert on_ranks(2, train_and_label, [*job.flags, TP, 2, "--exit-interval", 20]) == [0, 0]
     for ranks in (1, 4):
         assert on_ranks(ranks, check_labels, [*job.flags, TP, ranks, "--load", job.out]) == [0] * ranks
+
+
+def refusal(flags):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        assert train(flags) == 1
+    if dist.is_initialized():  # a rank that fails leaves this to its exit
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+    return said.getvalue()
+
+
+def replace_in(file, old, new):
+    file.write_text(file.read_text().replace(old, new))
+
+
+DAMAGES = {
+    "damaged or incomplete": lambda folder: os.truncate(max(folder.glob("*.distcp")), 100),
+    "format version 2": lambda folder: replace_in(folder / "megatron_gdp.json", 'version": 1', 'version": 2'),
+    "no checkpoint of a run": lambda folder: [file.unlink() for file in folder.glob("*.json")],
+    "training_state_1.safetensors is damaged": lambda folder: os.truncate(folder / "training_state_1.safetensors", 100),
+}
+
+
+def test_every_rank_names_a_truncated_newer_or_foreign_checkpoint(new_run, on_ranks, flags, tmp_path):
+    first, second = (new_run(2, *flags, TP, 2) for _ in range(2))
+    assert on_ranks(2, train, [*first.flags, "--exit-interval", 1]) == [0, 0]
+    for number, (message, damage) in enumerate(DAMAGES.items()):
+        damage(folder := shutil.copytree(first.out / "iter_0000001", tmp_path / str(number)))
+        for said in on_ranks(2, refusal, [*second.flags, "--load", folder]):
+            assert message in said
+        assert not second.out.exists()
 
 
 @pytest.mark.parametrize(
