@@ -1,35 +1,46 @@
-"""Time this package beside its peers on one GPU.
+"""Time this package beside its peers, or beside another of its commits, on one GPU.
 
-Needs megatron-core, fla-core and flashinfer-python. tools/performance_page.py turns the result into a page.
+The peers are megatron-core, fla-core, flashinfer-python and transformer-engine.
+tools/performance_page.py turns the result into a page.
 """
 
 import itertools
-import json
 import os
 import sys
+import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import tyro
-from benchmarks.cases import Trial, select
-from benchmarks.results import ROOT, compare, environment, ratio
-from benchmarks.session import Session
-from benchmarks.timing import Measurement
-from rich.console import Console
-from rich.table import Table
-
-warm_up = Session.warm_up
+from benchmarks.baseline import against, check_out
+from benchmarks.cases import CEILINGS, select
+from benchmarks.entry import Trial
+from benchmarks.results import ROOT, Record, compare, environment, ratio
+from benchmarks.session import Results, Session
 
 
-def summary(results: dict[Trial, Measurement]) -> Table:
-    table = Table("case", "speed-up", "outputs differ by", "against each peer", box=None)
-    for case in compare(results):
-        each = ", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())
-        measured = [result for size in case["sizes"] for result in size["results"].values()]
-        differences = [result["relative_difference"] for result in measured if "relative_difference" in result]
-        table.add_row(case["case"], ratio(case["speedup"]), f"{max(differences):.0e}" if differences else "", each)
-    return table
+def warm_up(session: Session, trials: list[Trial], seconds: float) -> Results:
+    """The last stage in which other work may use the machine."""
+    return session.warm_up(trials, seconds)
+
+
+def measure_ceilings(session: Session, seconds: float) -> dict[str, float]:
+    """From the best round of a copy and of a cuBLAS product. Without both there are no floors."""
+    copy, product = (session.race([trial], seconds)[trial].get("rounds_us") for trial in CEILINGS)
+    if not (copy and product):
+        return {}
+    return {
+        "bytes_per_us": CEILINGS[0].floor.nbytes / min(copy),
+        "flops_per_us": CEILINGS[1].floor.flops / min(product),
+    }
+
+
+def report_failures(results: Results) -> None:
+    for trial, result in results.items():
+        if "error" in result:
+            print(f"FAILED {trial.case}, {trial.size}, {trial.contender}: {result['error']}", flush=True)
 
 
 @dataclass(frozen=True)
@@ -37,47 +48,67 @@ class Benchmark:
     """Time this package beside its peers. Exits with 1 if any contender failed; the other results are kept."""
 
     cases: tuple[str, ...] = ()
-    """Cases such as decode-b32, or families: decode, verify, prefill, train, gemm, attention, engine. Default: all."""
-    out: Path = ROOT / "docs/performance.json"
-    """The result, rewritten after every measurement."""
+    """Groups (core, stages, wide), cases such as decode-b32, or families such as engine. Default: all."""
+    baseline: str | None = None
+    """A commit, or the folder of another checkout, to time in place of the peers. Its outputs must equal ours."""
+    bits_changed: bool = False
+    """Hold the baseline's outputs only to a peer's tolerance."""
+    out: Path | None = None
+    """The result, rewritten after every size. Default: docs/performance.json, or runs/baseline.json."""
     candidates: int = 12
     """Most launch settings that each autotuned kernel of a peer may try."""
-    timeout: float = 240.0
-    """Seconds after which one contender at one size is stopped."""
+    warm_up_seconds: float = 1800.0
+    """What has not been compiled by then is left out."""
+    timeout: float = 120.0
+    """Seconds after which one contender at one size is stopped, once the warm-up is over."""
 
     def run(self) -> int:
-        try:
-            trials = select(self.cases)
-            if self.candidates < 1 or self.timeout <= 0:
-                raise ValueError(
-                    f"--candidates is {self.candidates} and --timeout {self.timeout}; both must be positive"
-                )
-            if not torch.cuda.is_available():
-                raise ValueError("there is no CUDA device; the benchmark times GPU kernels")
-        except ValueError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 2
-        os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TQDM_DISABLE="1")
-        session = Session(trials, self.candidates)
-        header = environment() | {"autotune_candidates": self.candidates}
-        results: dict[Trial, Measurement] = {trial: {"error": "not run"} for trial in trials}
-        self.out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            failed = warm_up(session, trials, self.timeout)
-            results |= failed
-            for _, size in itertools.groupby(trials, lambda trial: (trial.case, trial.size)):
-                if left := [trial for trial in size if trial not in failed]:
-                    results |= session.race(left, self.timeout)
-                self._write(header | {"cases": compare(results)})
-        finally:
-            session.stop()
-        Console(width=160).print(summary(results))
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                trials = self._trials(Path(scratch))
+            except ValueError as error:
+                print(f"error: {error}", file=sys.stderr)
+                return 2
+            os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TQDM_DISABLE="1")
+            session = Session([*CEILINGS, *trials], self.candidates)
+            try:
+                results = self._measure(session, trials)
+            finally:
+                session.stop()
+        for case in compare(results, {}):
+            each = ", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())
+            print(f"{case['case']:18}{ratio(case['speedup']):>10}   {each}")
         return int(any("error" in result for result in results.values()))
 
-    def _write(self, document: dict[str, object]) -> None:
-        unfinished = self.out.with_name(f"{self.out.name}.partial")
-        unfinished.write_text(json.dumps(document, indent=1) + "\n")
-        unfinished.replace(self.out)
+    def _trials(self, scratch: Path) -> list[Trial]:
+        trials = select(self.cases)
+        for name in ("candidates", "warm_up_seconds", "timeout"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected a positive number")
+        if self.baseline is not None:
+            trials = against(trials, check_out(self.baseline, scratch), not self.bits_changed)
+        elif self.bits_changed:
+            raise ValueError("--bits-changed is set; expected --baseline with it")
+        if not torch.cuda.is_available():
+            raise ValueError("there is no CUDA device; the benchmark times GPU kernels")
+        return trials
+
+    def _measure(self, session: Session, trials: list[Trial]) -> Results:
+        out = self.out or ROOT / ("docs/performance.json" if self.baseline is None else "runs/baseline.json")
+        record = Record(out, environment() | {"autotune_candidates": self.candidates, "baseline": self.baseline})
+        failed = warm_up(session, [*CEILINGS, *trials], self.warm_up_seconds)
+        report_failures(failed)
+        results = {trial: failed.get(trial, {"error": "not run"}) for trial in trials}
+        ready = (trial for trial in trials if trial not in failed)
+        sizes = [list(size) for _, size in itertools.groupby(ready, lambda trial: (trial.case, trial.size))]
+        start, ceilings = time.monotonic(), measure_ceilings(session, self.timeout)
+        for race in session.races(sizes, self.timeout):
+            results |= race
+            record.write(results, ceilings)
+            first, times = next(iter(race)), (f"{trial.contender} {race[trial].get('us', 0):,.1f}" for trial in race)
+            print(f"{time.monotonic() - start:5.1f} s: {first.case}, {first.size}: {', '.join(times)} us", flush=True)
+            report_failures(race)
+        return results
 
 
 if __name__ == "__main__":

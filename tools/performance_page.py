@@ -1,4 +1,4 @@
-"""Make docs/performance.md from the JSON that tools/benchmark.py wrote."""
+"""Make docs/performance.md, its chart and the README's speed table from the JSON that tools/benchmark.py wrote."""
 
 import json
 from collections.abc import Iterable
@@ -6,93 +6,149 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from benchmarks.cases import OURS
+from benchmarks.entry import OURS
 from benchmarks.results import ROOT, ratio
 
-METHOD = """\
-## Method
+type Record = dict[str, Any]
 
-`python tools/benchmark.py` measures, and `python tools/performance_page.py` writes this page. The shapes are those of
-the `800m` preset, in bf16 with fp32 states. Every contender is timed in the same run on random data, with decays drawn
-as a new layer draws them, on inputs that are rotated or too large for the L2 cache. A time is the median of CUDA graph
-replays, except where it is marked "no graph". The JSON beside this page also holds the spread, the source hashes
-and, for prefill, training, GEMMs and attention, how far the end of each peer's output lies from ours.
-
-| case | work |
-|---|---|
-| `decode-*`, `verify-*` | One layer's mixer core, which is everything between the two projections: convolution, \
-norms, gates, recurrence and any rollback. Sizes are requests x tokens. Requests are spread evenly over the positions \
-within a chunk, and a verify step follows one that accepted 3 of its 4 tokens. |
-| `prefill` | The mixer core forward, leaving each sequence's final state. Sizes are sequences x tokens. |
-| `train-core` | The mixer core forward and backward. Memory is the peak beyond the inputs. |
-| `train-op`, `train-op-grouped` | `gated_delta_product` alone, forward and backward, with a key head for each value \
-head or for each four. The peer's keys are expanded outside the timed region. |
-| `gemm-*` | The model's GEMMs. Sizes are rows x output features x input features. |
-| `attention`, `attention-train` | One layer's causal attention, as sequences x keys. Ours writes the new keys and \
-values to shuffled pages and reads them there; the peer's are contiguous and already in place. Training is the forward \
-and backward. |
-| `engine-*` | Wall time of a greedy decode step of the whole model, less its four attention layers. |
-
-A peer's name stands for a whole chain around its recurrence kernel.
-
-- Every chain ends in flash-linear-attention's gated norm. Decode and verify chains begin with Megatron-Core's
-  convolution and one of its two preparation kernels; "interleaved" is the one that Megatron-Core's own decode uses.
-- FlashInfer rolls back by choosing a slot, at no cost. Its prefill and flash-linear-attention's chains begin with the
-  latter's Gluon convolution, L2 norm and gates. flash-linear-attention's step has no slots and cannot verify drafts.
-- Each autotuned kernel of a peer chooses among at most {candidates} of its launch settings, afresh for every size,
-  and not among all of them. The JSON records every choice.
-- flash-linear-attention refuses its backward on Hopper below Triton 3.7.1, where some sizes get wrong gradients. That
-  check is turned off, and only the time is used.
-- Megatron-Core's engine runs with CUDA graphs and asynchronous scheduling, with its local layers instead of Transformer
-  Engine's, flash-linear-attention's gated norm instead of mamba-ssm's, and one attention layer declared but never run.
-"""
+START, END = "<!-- speed -->", "<!-- /speed -->"
+GROUPS = {"core": "Core cases", "stages": "The stages of a decode step", "wide": "Other inputs"}
+HEADLINES = {
+    "GDP decode": {"1 request": "decode-b1", "32 requests": "decode-b32", "256 requests": "decode-b256"},
+    "GDP verify of 4 tokens": {"1 request": "verify-b1", "32 requests": "verify-b32", "256 requests": "verify-b256"},
+    "GDP": {"prefill": "prefill", "forward and backward": "train-core"},
+    "GEMMs": {"up to 128 rows": "gemm-small", "8,192 rows": "gemm-large"},
+    "Attention": {"inference": "attention", "training": "attention-train"},
+    "Engine step": {"1 request": "engine-b1", "32 requests": "engine-b32"},
+    "Engine step with 3 drafts": {"1 request": "engine-mtp-b1", "32 requests": "engine-mtp-b32"},
+    "Training step": {"16k tokens": "train-step"},
+}
+LIBRARIES = {"megatron-core": "Megatron-Core", "flashinfer": "FlashInfer", "cublas": "cuBLAS", "sdpa": "SDPA"}
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def cell(result: dict[str, Any] | None, memory: bool) -> str:
-    if result is None:
-        return ""
+def marked(speedup: float | None) -> str:
+    return f"**{ratio(speedup)}**" if speedup and speedup < 1 else ratio(speedup)
+
+
+def libraries(cases: Iterable[Record]) -> str:
+    fastest = (size["peer"].split()[0] for case in cases for size in case["sizes"] if size["peer"])
+    return ", ".join(LIBRARIES.get(name, name) for name in dict.fromkeys(fastest))
+
+
+def duration(result: Record, memory: bool) -> str:
     if "error" in result:
-        return "not run" if result["error"] == "not run" else "failed"
-    notes = [f"{result['peak_mib']:,.0f} MiB"] if memory else []
-    return ", ".join([f"{result['us']:,.1f}", *notes, *([] if result["graph"] else ["no graph"])])
+        return "not run" if result["error"].startswith("not ") else "failed"
+    us, rounds = result["us"], result["rounds_us"]
+    time = f"{us:.1f} µs" if us < 1e3 else f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:.1f} s"
+    spread = f" ±{(max(rounds) - min(rounds)) / 2 / result['median_us']:.0%}" if len(rounds) > 1 else ""
+    return time + spread + (f", {result['peak_mib'] / 1024:.2f} GiB" if memory else "")
 
 
-def details(case: dict[str, Any]) -> str:
-    contenders, memory = [OURS, *case["speedups"]], "train" in case["case"]
-    rows = [
-        [size["size"], *(cell(size["results"].get(name), memory) for name in contenders), ratio(size["speedup"])]
-        for size in case["sizes"]
-    ]
-    against_each = ["speed-up against each", "", *map(ratio, case["speedups"].values()), ratio(case["speedup"])]
-    return f"### {case['case']}\n\n" + table(["size", *contenders, "speed-up"], [*rows, against_each])
+def row(case: Record, size: Record) -> list[str]:
+    results, memory, floor = size["results"], "train" in case["case"], size.get("floor")
+    peer = min(size["speedups"], key=lambda name: results[name].get("us", 0))  # one that failed comes first
+    share = f"{floor['share']:.0%} of {floor['bound']}" if floor else ""
+    times = [duration(results[OURS], memory), peer, duration(results[peer], memory)]
+    return [f"`{case['case']}`", size["size"], *times, marked(size["speedup"]), share]
 
 
-def page(document: dict[str, Any]) -> str:
+def losses(cases: list[Record]) -> str:
+    lines = []
+    for case in cases:
+        lost = sorted((size["speedup"], size["size"]) for size in case["sizes"] if (size["speedup"] or 1) < 0.995)
+        if lost:
+            lines.append(f"- `{case['case']}`: " + "; ".join(f"{size} ({ratio(value)})" for value, size in lost))
+    return "\n".join(lines) or "At no size that was measured."
+
+
+def agreement(cases: list[Record]) -> str:
+    results = [(case, result) for case in cases for size in case["sizes"] for result in size["results"].values()]
+
+    def found(key: str, whole_step: bool = False) -> list[float]:
+        return [each[key] for case, each in results if key in each and (case["case"] == "train-step") == whole_step]
+
+    lines = []
+    if distances := found("relative_difference"):
+        lines.append(f"The peers' kernels gave outputs within {max(distances):.1%} of ours.")
+    if distances := found("relative_difference", whole_step=True):
+        lines.append(f"The training step's gradient was within {max(distances):.1%}.")
+    if shares := found("token_agreement"):
+        lines.append(f"The engines agreed on {min(shares):.0%} to {max(shares):.0%} of the tokens compared.")
+    return " ".join(lines)
+
+
+def page(document: Record) -> str:
+    cases, ceilings = document["cases"], document["ceilings"]
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version)
-    overview = [[f"`{case['case']}`", case["peer"] or "", ratio(case["speedup"])] for case in document["cases"]]
-    return "\n\n".join(
-        [
-            "# Performance",
-            f"Measured on one {document['gpu']} with {versions}.",
-            "A speed-up is the fastest peer's time over ours, as a geometric mean where a case has several sizes. "
-            "Below 1 the peer wins.",
-            table(["case", "fastest peer", "speed-up"], overview),
-            "## Times in microseconds",
-            *map(details, document["cases"]),
-            METHOD.format(candidates=document["autotune_candidates"]),
-        ]
-    )
+    parts = [
+        "# Performance",
+        f"Measured on one {document['gpu']} with {versions}. A speed-up is the fastest peer's time over ours, as a "
+        "geometric mean where a case has several sizes. **Bold** marks one below 1, where the peer wins.",
+        table(
+            ["Case", "Speed-up", "Against each peer"],
+            (
+                [f"`{case['case']}`", marked(case["speedup"])]
+                + [", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())]
+                for case in cases
+            ),
+        ),
+        "## Where a peer wins",
+        losses(cases),
+    ]
+    for group, title in GROUPS.items():
+        if rows := [row(case, size) for case in cases if case["group"] == group for size in case["sizes"]]:
+            parts += [f"## {title}", table(["Case", "Size", "Ours", "Fastest peer", "Its", "Speed-up", "Floor"], rows)]
+    method = (ROOT / "tools/benchmarks/method.md").read_text(encoding="utf-8")
+    figures = {"terabytes": ceilings.get("bytes_per_us", 0) / 1e6, "teraflops": ceilings.get("flops_per_us", 0) / 1e6}
+    parts.append(method.format(candidates=document["autotune_candidates"], agreement=agreement(cases), **figures))
+    return "\n\n".join(parts)
 
 
-def main(results: Path = ROOT / "docs/performance.json", out: Path = ROOT / "docs/performance.md") -> None:
-    """Make the performance page from the benchmark's results."""
-    if not results.is_file():
-        raise SystemExit(f"error: --results {results} does not exist; tools/benchmark.py writes it")
-    out.write_text(page(json.loads(results.read_text())), encoding="utf-8")
+def headlines(document: Record) -> dict[str, dict[str, Record]]:
+    """The cases of HEADLINES that the document has."""
+    cases = {case["case"]: case for case in document["cases"]}
+    found = {
+        work: {size: cases[name] for size, name in sizes.items() if name in cases} for work, sizes in HEADLINES.items()
+    }
+    return {work: sizes for work, sizes in found.items() if sizes}
+
+
+def readme(text: str, document: Record) -> str:
+    before, start, rest = text.partition(START)
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        raise ValueError(f"README.md lacks the lines {START} and {END}, between which the table goes")
+    rows = [
+        [f"{work}: {' / '.join(sizes)}", libraries(sizes.values())]
+        + [" / ".join(marked(case["speedup"]) for case in sizes.values())]
+        for work, sizes in headlines(document).items()
+    ]
+    chart = "![The speed-ups of the table below, as bars](docs/performance.svg)"
+    return f"{before}{START}\n{chart}\n\n{table(['Work', 'Fastest peer', 'Speed-up'], rows)}\n{END}{after}"
+
+
+def main(results: Path = ROOT / "docs/performance.json", root: Path = ROOT) -> None:
+    """Write docs/performance.md and docs/performance.svg, and refresh the table in README.md, all under --root."""
+    from benchmarks.chart import draw  # other tools import this module for its tables, and need no matplotlib
+
+    try:
+        document = json.loads(results.read_text())
+        if document["baseline"] is not None:
+            raise ValueError(f"--results {results} compares two commits; expected a run against the peers")
+        texts = {"README.md": readme((root / "README.md").read_text(encoding="utf-8"), document)}
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from error
+    bars = {f"{work}, {size}": case for work, sizes in headlines(document).items() for size, case in sizes.items()}
+    speedups = {name: case["speedup"] for name, case in bars.items() if case["speedup"]}
+    if not speedups:
+        raise SystemExit(f"error: --results {results} has none of the README's cases; measure --cases core")
+    for name, text in (texts | {"docs/performance.md": page(document)}).items():
+        (root / name).write_text(text, encoding="utf-8")
+    draw(speedups, f"Speed-up over the fastest peer on one {document['gpu']}", root / "docs/performance.svg")
 
 
 if __name__ == "__main__":

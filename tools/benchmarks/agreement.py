@@ -9,6 +9,10 @@ from .timing import Measurement
 LEAST_AGREEMENT = 1 / 3  # random weights give near ties that rounding decides; a wrong step agrees on no token
 
 
+def _output(result: Measurement) -> list | None:
+    return result.get("tokens", result.get("sample"))
+
+
 def _next_token_agreement(ours: list[list[int]], theirs: list[list[int]]) -> float:
     """The share of decoded tokens that are equal, among those that follow equal tokens."""
     equal = [
@@ -22,6 +26,10 @@ def _next_token_agreement(ours: list[list[int]], theirs: list[list[int]]) -> flo
 
 def agreement(ours: Measurement, theirs: Measurement, tolerance: float) -> Measurement:
     """How near they are, and an error if that is not near enough."""
+    if not tolerance and _output(ours) != _output(theirs):
+        return {"error": "its output differs from ours; pass --bits-changed if that is meant"}
+    if _output(ours) is None:
+        return {}
     if "tokens" in ours:
         share = _next_token_agreement(ours["tokens"], theirs["tokens"])
         wrong = {"error": f"only {share:.0%} of its tokens are ours"} if share < LEAST_AGREEMENT else {}
@@ -33,6 +41,6 @@ def agreement(ours: Measurement, theirs: Measurement, tolerance: float) -> Measu
 
 def hashed(result: Measurement) -> Measurement:
     """With a hash in place of the output, which is the same for every commit that keeps the bits."""
-    output = result.get("tokens") or result.get("sample")
+    output = _output(result)
     digest = {"output_hash": hashlib.sha256(json.dumps(output).encode()).hexdigest()[:16]} if output else {}
     return {key: value for key, value in result.items() if key not in ("tokens", "sample")} | digest

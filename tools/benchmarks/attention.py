@@ -11,7 +11,8 @@ from megatron_gdp.ops.attention import PAGE_TOKENS, AttentionCache, AttentionSha
 from megatron_gdp.ops.attention.layout import Heads
 from megatron_gdp.ops.batch import Batch, Column
 
-from .inputs import ATTENTION, DEVICE, copies, random, shuffled
+from .inputs import DEVICE, copies, random, shuffled
+from .sizes import ATTENTION
 from .timing import Subject, replayed, replayed_training
 
 SHAPE = AttentionShape(*ATTENTION)

@@ -1,14 +1,12 @@
-"""What is timed: each case's sizes, and the contenders at each size."""
+"""The core cases, which have targets, and choosing among all cases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from .inputs import CONV, FFN, GATES, HIDDEN, INNER, PATTERN, VOCAB, Engine, G, H, Load
-from .timing import ROUNDS
+from . import contenders, floors, more_cases
+from .entry import CUBLAS, FLA, FLASHINFER, MEGATRON, OURS, Trial
+from .sizes import FFN, HIDDEN, PATTERN, VOCAB, Engine, Load, Pack, Shape, Step
 
-OURS, MEGATRON, FLASHINFER, FLA, CUBLAS = "ours", "megatron-core", "flashinfer", "flash-linear-attention", "cublas"
 LENGTHS = {
     "1x8192": (8192,),
     "4x4096": (4096,) * 4,
@@ -16,57 +14,34 @@ LENGTHS = {
     "ragged 16384": (1531, 37, 4093, 611, 2750, 129, 903, 1999, 260, 3072, 14, 985),
 }
 GEMMS = {
-    "in_proj": (INNER + CONV + GATES, HIDDEN),
-    "out_proj": (HIDDEN, INNER),
+    "in_proj": (sum(Shape().widths), HIDDEN),
+    "out_proj": (HIDDEN, Shape().widths[0]),
     "fc1": (2 * FFN, HIDDEN),
     "fc2": (HIDDEN, FFN),
     "head": (VOCAB, HIDDEN),
 }
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One contender at one size. Trials that need the same kernels share a process, which compiles them once."""
-
-    case: str
-    size: str
-    contender: str
-    process: str
-    function: str  # module:name in this package
-    arguments: tuple[Any, ...]
-    tuned: bool = True  # whether the peer's autotuned kernels are on the timed path
-    tolerance: float = 0.05  # of the relative distance from our output
-    rounds: int = ROUNDS
-    whole_model: bool = False
-    transformer_engine: bool = False
-    warm_arguments: tuple[Any, ...] = ()  # less work on the same kernels
+CEILINGS = [
+    Trial("ceilings", "copy", "torch", "peer gemms", "floors:copy", (), floors.Floor(2 * floors.COPIED_BYTES)),
+    Trial("ceilings", "product", CUBLAS, "peer gemms", "floors:product", (), floors.gemm(*floors.PRODUCT)),
+]
 
 
 def _steps() -> Iterator[Trial]:
     for name, tokens in (("decode", 1), ("verify", 4)):
         for requests in (1, 32, 256):
-            where, size = (f"{name}-b{requests}", f"{requests}x{tokens}"), (requests, tokens)
-            yield Trial(*where, OURS, f"our {name}", "ours:step", size)
-            yield Trial(*where, MEGATRON, "megatron steps", "peer_megatron:step", size)
-            # Either of Megatron's preparation kernels can feed it, and which is faster depends on the size.
-            yield Trial(*where, FLASHINFER, "flashinfer steps", "peer_flashinfer:step", (*size, False))
-            yield Trial(*where, f"{FLASHINFER} interleaved", "flashinfer steps", "peer_flashinfer:step", (*size, True))
-            if tokens == 1:
-                yield Trial(*where, FLA, "megatron steps", "peer_fla:decode", (requests,))
+            where = f"{name}-b{requests}", f"{requests}x{tokens}"
+            yield from contenders.step(*where, Step(requests, tokens), f"our {name}", f"peer {name}")
 
 
 def _sequences() -> Iterator[Trial]:
     fla = {size: "fla dense" if len(set(lengths)) == 1 else "fla packed" for size, lengths in LENGTHS.items()}
     for size, lengths in LENGTHS.items():
-        yield Trial("prefill", size, OURS, "our prefill", "ours:prefill", (lengths,))
-        yield Trial("prefill", size, MEGATRON, "megatron prefill", "peer_megatron:prefill", (lengths,))
-        yield Trial("prefill", size, FLASHINFER, "flashinfer prefill", "peer_flashinfer:prefill", (lengths,))
-        yield Trial("prefill", size, FLA, fla[size], "peer_fla:prefill", (lengths,))
+        peers = {MEGATRON: "megatron prefill", FLASHINFER: "flashinfer prefill", FLA: fla[size]}
+        yield from contenders.prefill("prefill", size, Pack(lengths), "our prefill", peers)
     for size, lengths in LENGTHS.items():
-        yield Trial("train-core", size, OURS, "our training", "ours:train", (lengths,))
-        yield Trial("train-core", size, FLA, fla[size], "peer_fla:train", (lengths,))
-    for case, key_heads in (("train-op", H), ("train-op-grouped", G)):
-        yield Trial(case, "4x4096", OURS, f"our {case}", "ours:train_op", (4, 4096, key_heads))
+        yield from contenders.train("train-core", size, Pack(lengths), "our training", fla[size])
+    for case, key_heads in (("train-op", Shape().H), ("train-op-grouped", Shape().G)):
+        yield Trial(case, "4x4096", OURS, "our op", "ours:train_op", (4, 4096, key_heads))
         yield Trial(case, "4x4096", FLA, "fla dense", "peer_fla:train_op", (4, 4096, key_heads))
 
 
@@ -76,10 +51,11 @@ def _gemms() -> Iterator[Trial]:
     for case, product, rows in small + large:
         for name, (n, k) in GEMMS.items():
             size, arguments = f"{name} {product} {rows}x{n}x{k}", (product, rows, n, k)
-            yield Trial(case, size, OURS, f"our {case}", "gemm:ours", arguments)
-            yield Trial(case, size, CUBLAS, "peer gemms", "gemm:cublas", arguments)
+            trial = partial(Trial, case, size, arguments=arguments, floor=floors.gemm(rows, n, k))
+            yield trial(OURS, "our gemms", "gemm:ours")
+            yield trial(CUBLAS, "peer gemms", "gemm:cublas")
             if rows == 32:
-                yield Trial(case, size, MEGATRON, "peer gemms", "gemm:megatron", arguments)
+                yield trial(MEGATRON, "peer gemms", "gemm:megatron")
 
 
 def _attention() -> Iterator[Trial]:
@@ -88,47 +64,40 @@ def _attention() -> Iterator[Trial]:
     sizes += [("decode", requests, keys) for requests in (1, 32) for _, keys in whole]
     for work, sequences, keys in sizes + [("training", *size) for size in whole[:2]]:
         case, arguments = "attention-train" if work == "training" else "attention", (work, sequences, keys)
-        size = f"{work} {sequences}x{keys}"
-        yield Trial(case, size, OURS, "our attention", "attention:ours", arguments)
+        trial = partial(Trial, case, f"{work} {sequences}x{keys}", floor=floors.attention(*arguments))
+        yield trial(OURS, "our attention", "attention:ours", arguments)
         for name, backend in {"sdpa cudnn": "CUDNN_ATTENTION", "sdpa flash": "FLASH_ATTENTION"}.items():
-            yield Trial(case, size, name, "peer gemms", "attention:sdpa", (*arguments, backend))
-
-
-def _served(case: str, size: str, engine: Engine, load: Load, ours: Engine | None = None) -> Iterator[Trial]:
-    trial = partial(Trial, case, size, tuned=False, rounds=7, whole_model=True)
-    ours = ours or engine
-    yield trial(OURS, f"our {_name(ours)}", "engine:step", (ours, load))
-    yield trial(MEGATRON, f"megatron {_name(engine)}", "peer_megatron_engine:step", (engine, load))
-
-
-def _name(engine: Engine) -> str:
-    return f"engine of {len(engine.pattern)} layers, {engine.slots} slots, {engine.drafts} drafts"
+            yield trial(name, "peer gemms", "attention:sdpa", (*arguments, backend))
 
 
 def _engines() -> Iterator[Trial]:
     for name, drafts in (("engine", 0), ("engine-mtp", 3)):
         for requests in (1, 32):
-            # The peer's host does less with fewer slots.
-            where = f"{name}-b{requests}", f"{requests}x{drafts + 1}"
-            yield from _served(*where, Engine(max(requests, 4), drafts), Load(requests), Engine(32, drafts))
+            engines = Engine(32, drafts), Engine(max(requests, 4), drafts)  # the peer's host does less for fewer slots
+            yield from contenders.served(f"{name}-b{requests}", f"{requests}x{drafts + 1}", Load(requests), *engines)
 
 
 def _training() -> Iterator[Trial]:
-    options = {"tolerance": 0.25, "rounds": 3, "whole_model": True, "transformer_engine": True}
-    trial = partial(Trial, "train-step", "4x4096", arguments=(PATTERN,), warm_arguments=("M-*-",), **options)
+    trial = partial(
+        Trial, "train-step", "4x4096", arguments=(PATTERN,), floor=floors.train_step(PATTERN, 4, 4096),
+        tolerance=0.25, rounds=3, whole_model=True, transformer_engine=True, warm_arguments=("M-*-",),
+    )  # fmt: skip
     yield trial(OURS, "our trainer", "training:ours")
     yield trial(MEGATRON, "megatron trainer", "peer_megatron_training:step")
 
 
-TRIALS = [*_steps(), *_sequences(), *_gemms(), *_attention(), *_engines(), *_training()]
+# The training step needs the most memory, so it waits until the other core cases' processes have ended.
+TRIALS = [*_steps(), *_sequences(), *_gemms(), *_attention(), *_engines(), *_training(), *more_cases.TRIALS]
 
 
 def select(patterns: tuple[str, ...]) -> list[Trial]:
-    """The trials of the cases that are named, or whose names begin with a pattern and a dash. None means all."""
-    names, chosen = list(dict.fromkeys(trial.case for trial in TRIALS)), set()
+    """The trials of the groups and cases that are named, or of cases that begin with a name and a dash. None is all."""
+
+    def matches(trial: Trial, pattern: str) -> bool:
+        return trial.group == pattern or f"{trial.case}-".startswith(f"{pattern}-")
+
     for pattern in patterns:
-        matches = {name for name in names if f"{name}-".startswith(f"{pattern}-")}
-        if not matches:
-            raise ValueError(f"--cases {pattern!r} matches no case; the cases are {', '.join(names)}")
-        chosen |= matches
-    return [trial for trial in TRIALS if not patterns or trial.case in chosen]
+        if not any(matches(trial, pattern) for trial in TRIALS):
+            names = dict.fromkeys([*(trial.group for trial in TRIALS), *(trial.case for trial in TRIALS)])
+            raise ValueError(f"--cases {pattern!r} matches no case; the groups and cases are {', '.join(names)}")
+    return [trial for trial in TRIALS if not patterns or any(matches(trial, pattern) for pattern in patterns)]

@@ -7,9 +7,9 @@ from megatron_gdp import LLM, SamplingParams
 from megatron_gdp.models import build_model
 
 from . import serving
-from .inputs import Engine, Load
+from .inputs import prompts
 from .models import model_config
-from .timing import Subject
+from .sizes import Engine, Load
 
 
 @functools.cache
@@ -26,17 +26,18 @@ def _llm(engine: Engine) -> LLM:
     )
 
 
-def serve(engine: Engine, load: Load, prompts: list[list[int]], tokens: int) -> serving.Served:
-    llm = _llm(engine)
+def serve(engine: Engine, load: Load, batch: list[list[int]], tokens: int) -> serving.Served:
+    llm, [newcomer] = _llm(engine), prompts(1, load.joining)
     sampling = {"top_p": load.top_p, "seed": 0} if load.top_p else {"temperature": 0.0}
     params, stamps = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling), [time.perf_counter()]
-    made: dict[int, list[int]] = {llm.add_request(prompt, params): [] for prompt in prompts}
+    made: dict[int, list[int]] = {llm.add_request(prompt, params): [] for prompt in batch}
     while llm.has_unfinished():
+        if newcomer and len(stamps) < tokens:
+            llm.add_request(newcomer, SamplingParams(max_tokens=1, temperature=0.0))
         for delta in llm.step():
-            made[delta.index] += delta.token_ids
+            made.get(delta.index, []).extend(delta.token_ids)
         stamps.append(time.perf_counter())
     return serving.Served(stamps, list(made.values()))
 
 
-def step(engine: Engine, load: Load) -> Subject:
-    return serving.steps(serve, engine, load)
+step, first_token = functools.partial(serving.step, serve), functools.partial(serving.first_token, serve)

@@ -1,6 +1,8 @@
 """One GEMM of the model, by this package, cuBLAS or Megatron-Core's batch-invariant kernel."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,9 @@ OPERANDS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] =
 
 
 @torch.inference_mode()
-def _replayed(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: int, n: int, k: int) -> Subject:
+def _replayed(
+    multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: int, n: int, k: int, graph: bool = True
+) -> Subject:
     # Two sets at least, so that the gap between replays is shared.
     sets = max(2, copies(2 * (rows * k + n * k + rows * n)))
     operands = [OPERANDS[product](random(rows, k), random(n, k), random(rows, n)) for _ in range(sets)]
@@ -28,18 +32,13 @@ def _replayed(multiply: Callable[[Tensor, Tensor], Tensor], product: str, rows: 
             result = multiply(a, b)
         return result[:1]
 
-    return replayed(run, sets)
+    return replayed(run, sets, graph)
 
 
-def ours(product: str, rows: int, n: int, k: int) -> Subject:
-    return _replayed(matmul, product, rows, n, k)
+ours, cublas = partial(_replayed, matmul), partial(_replayed, torch.mm)
 
 
-def cublas(product: str, rows: int, n: int, k: int) -> Subject:
-    return _replayed(torch.mm, product, rows, n, k)
-
-
-def megatron(product: str, rows: int, n: int, k: int) -> Subject:
+def megatron(*size: Any) -> Subject:
     from megatron.core.transformer.custom_layers.batch_invariant_kernels import matmul_persistent
 
-    return _replayed(matmul_persistent, product, rows, n, k)
+    return _replayed(matmul_persistent, *size)

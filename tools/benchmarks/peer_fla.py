@@ -3,58 +3,71 @@
 import torch
 from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_product import chunk_gated_delta_product
-from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from torch import Tensor
 
-from .inputs import INNER, NORM_EPS, G, H, K, Layer, M, V, random, recurrence_inputs
-from .peer_megatron import StepFront
-from .stages import gated_norm, packing, prepare_sequences
+from .inputs import NORM_EPS, G, H, Layer, M, recurrence_inputs, zeros
+from .peer_megatron import StepChain
+from .sizes import Pack, Step
+from .stages import gated_norm, norm_group, packing, prepare_sequences
 from .timing import Subject, replayed, replayed_training
 
 
 @torch.inference_mode()
-def decode(requests: int) -> Subject:
+def decode(work: Step) -> Subject:
     """Its step has neither slots nor snapshots: it is spared the gathering of states, and it cannot verify drafts."""
-    front = StepFront(requests, 1)
-    states = list(random(len(front.layers), requests, H, K, V, dtype=torch.float32))
+    chain, shape = StepChain(work), work.shape
+    states = list(zeros(len(chain.layers), work.requests, shape.H, shape.K, shape.V))
 
-    def run() -> Tensor:
-        for index, layer in enumerate(front.layers):
-            q, k, v, beta, g = front.prepare(index)
-            output, _ = fused_recurrent_gated_delta_rule(
-                q, k, v, g, beta=beta, initial_state=states[index], output_final_state=True,
-                use_qk_l2norm_in_kernel=True,
-            )  # fmt: skip
-            output = gated_norm(layer, output[:, -1])
-        return output
+    def recur(index: int, layer: Layer) -> Tensor:
+        q, k, v, beta, g = chain.prepare(index, layer)
+        output, state = fused_recurrent_gated_delta_rule(
+            q, k, v, g, beta=beta, initial_state=states[index], output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
+        if not torch.cuda.is_current_stream_capturing():  # a graph must go on finding the state that it read
+            states[index] = state
+        return output[:, -1]
 
-    return replayed(run, len(front.layers))
+    return chain.subject(recur)
+
+
+def _recur(layer: Layer, batch: int, packed: dict[str, Tensor], final_state: bool) -> tuple[Tensor, Tensor]:
+    """z and the recurrence's output. With one Householder step it has a faster op, which takes key groups."""
+    steps = layer.shape.M
+    z, *inputs = prepare_sequences(layer, batch, packed, expand=steps > 1)
+    if steps == 1:
+        return z, chunk_gated_delta_rule(*inputs, output_final_state=final_state, **packed)[0]
+    return z, chunk_gated_delta_product(*inputs, steps, output_final_state=final_state, **packed)[0]
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Subject:
-    layer, (batch, packed) = Layer.draw(sum(lengths)), packing(lengths)
-
-    def run() -> Tensor:
-        _, *inputs = prepare_sequences(layer, batch, packed)
-        return gated_norm(layer, chunk_gated_delta_product(*inputs, M, output_final_state=True, **packed)[0])
-
-    return replayed(run, capture=not packed)
+def prefill(pack: Pack) -> Subject:
+    layer, (batch, packed) = Layer.draw(sum(pack.lengths), pack.shape), packing(pack.lengths)
+    return replayed(lambda: gated_norm(layer, _recur(layer, batch, packed, True)[1]), capture=not packed)
 
 
-def train(lengths: tuple[int, ...]) -> Subject:
-    layer, (batch, packed) = Layer.draw(sum(lengths)), packing(lengths)
+def train(pack: Pack) -> Subject:
+    layer, (batch, packed) = Layer.draw(sum(pack.lengths), pack.shape), packing(pack.lengths)
 
     def forward() -> Tensor:
-        z, *inputs = prepare_sequences(layer, batch, packed)
-        output, _ = chunk_gated_delta_product(*inputs, M, **packed)
-        return rmsnorm_fn(output.flatten(2), layer.norm_weight, None, z, NORM_EPS, INNER // G, norm_before_gate=False)
+        z, output = _recur(layer, batch, packed, False)
+        return rmsnorm_fn(output.flatten(2), layer.norm_weight, None, z, NORM_EPS, norm_group(layer), False)
 
     return replayed_training(forward, layer.tensors(), capture=not packed)
 
 
-def train_op(sequences: int, tokens: int, key_heads: int) -> Subject:
+def _op_inputs(sequences: int, tokens: int, key_heads: int) -> list[Tensor]:
     """Key groups are expanded beforehand, outside the timed region."""
     q, k, *others = recurrence_inputs(sequences, tokens, key_heads)
-    leaves = [*(x.repeat_interleave(H // key_heads, 2) for x in (q, k)), *others]
+    return [*(x.repeat_interleave(H // key_heads, 2) for x in (q, k)), *others]
+
+
+def train_op(sequences: int, tokens: int, key_heads: int) -> Subject:
+    leaves = _op_inputs(sequences, tokens, key_heads)
     return replayed_training(lambda: chunk_gated_delta_product(*leaves, M)[0], leaves)
+
+
+@torch.inference_mode()
+def eager_op(tokens: int) -> Subject:
+    inputs = _op_inputs(1, tokens, G)
+    return replayed(lambda: chunk_gated_delta_product(*inputs, M)[0], capture=False)

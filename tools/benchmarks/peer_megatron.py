@@ -1,25 +1,34 @@
 """Megatron-Core's inference chains, as its GatedDeltaProductMixer runs them."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from megatron.core.inference.text_generation_controllers.mtp_utils_triton import mamba_state_selective_copy
 from megatron.core.ssm.ops import gdp
 from megatron.core.ssm.ops.common.causal_conv1d_triton import causal_conv1d_update
 from megatron.core.ssm.ops.common.causal_conv1d_varlen import causal_conv1d_varlen_fn
 from torch import Tensor
 
-from .inputs import ACCEPTED, CONV, DEVICE, TAPS, G, H, K, Layer, M, V, layer_count, offsets, random, shuffled
+from .inputs import DEVICE, Layer, StepLayers, offsets, shuffled, zeros
+from .sizes import HISTORY, TAPS, Pack, Step
 from .stages import gated_norm
 from .timing import Subject, replayed
+
+
+def _prepare(kernel: Callable[..., tuple[Tensor, ...]], layer: Layer, x: Tensor, gates: Tensor) -> tuple[Tensor, ...]:
+    H, G, K, V, M = layer.shape
+    return kernel(x, gates, layer.a_log, layer.dt_bias, M, H, G, V, K)
 
 
 class SlotStates:
     """Every layer's state for each slot and, when there are drafts, a snapshot of it after each token."""
 
-    def __init__(self, slots: Tensor, tokens: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        layers = layer_count(len(slots))
-        self.slots, self.current = slots, random(layers, len(slots), *shape, dtype=dtype)
-        self.snapshots = random(layers, len(slots), tokens, *shape, dtype=dtype) if tokens > 1 else None
-        self.prefilling, self.accepted_drafts = torch.zeros_like(slots), torch.full_like(slots, ACCEPTED - 1)
+    def __init__(self, work: Step, stack: StepLayers, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.slots, places = stack.slots, (len(stack.layers), work.requests)
+        self.current = zeros(*places, *shape, dtype=dtype)
+        self.snapshots = zeros(*places, work.tokens, *shape, dtype=dtype) if work.tokens > 1 else None
+        self.prefilling, self.drafts = torch.zeros_like(self.slots), torch.full_like(self.slots, work.accepted - 1)
 
     def of_layer(self, index: int) -> tuple[Tensor, Tensor | None]:
         return self.current[index], None if self.snapshots is None else self.snapshots[index]
@@ -28,53 +37,74 @@ class SlotStates:
         """One launch for all layers."""
         if self.snapshots is not None:
             mamba_state_selective_copy(
-                self.snapshots, self.current, self.prefilling, self.slots, self.accepted_drafts, len(self.current)
+                self.snapshots, self.current, self.prefilling, self.slots, self.drafts, len(self.current)
             )
 
 
-class StepFront:
-    """The layers of a timed step and their stages before the recurrence. No other peer has a convolution with slots."""
+class StepChain(StepLayers):
+    """A peer's step around its recurrence. No other peer has a convolution with slots."""
 
-    def __init__(self, requests: int, tokens: int) -> None:
-        self.layers = [Layer.draw(requests * tokens) for _ in range(layer_count(requests))]
-        self.slots = shuffled(requests)
-        self.windows = SlotStates(self.slots, tokens, (CONV, TAPS), torch.bfloat16)
+    def __init__(self, work: Step) -> None:
+        super().__init__(work)
+        self.work, self.rolled_back = work, []
+        if work.scope == "recurrence":
+            for layer in self.layers:  # ours applies it even without a convolution
+                F.silu(layer.split(1)[1], inplace=True)
+        else:
+            self.windows = self.slot_states((work.shape.widths[1], TAPS), torch.bfloat16)
 
-    def prepare(self, index: int, interleaved: bool = True) -> tuple[Tensor, ...]:
+    def slot_states(self, shape: tuple[int, ...], dtype: torch.dtype) -> SlotStates:
+        self.rolled_back.append(SlotStates(self.work, self, shape, dtype))
+        return self.rolled_back[-1]
+
+    def prepare(self, index: int, layer: Layer, interleaved: bool = True) -> tuple[Tensor, ...]:
         """q, k, v, beta and g for every head. Interleaved, q and g have a row for each Householder step."""
-        layer, (window, snapshots) = self.layers[index], self.windows.of_layer(index)
-        _, x, gates = layer.split(len(self.slots))
-        x = causal_conv1d_update(x, window, layer.conv_weight.squeeze(1), None, "silu", self.slots, snapshots)
-        prepare = gdp.gdp_decode_prepare if interleaved else gdp.gdp_prefill_prepare
-        return prepare(x, gates, layer.a_log, layer.dt_bias, M, H, G, V, K)
+        _, x, gates = layer.split(self.work.requests)
+        if self.work.scope != "recurrence":
+            window, snapshots = self.windows.of_layer(index)
+            x = causal_conv1d_update(x, window, layer.conv_weight.squeeze(1), None, "silu", self.slots, snapshots)
+        return _prepare(gdp.gdp_decode_prepare if interleaved else gdp.gdp_prefill_prepare, layer, x, gates)
+
+    def subject(self, recur: Callable[[int, Layer], Tensor]) -> Subject:
+        """The last layer, whose output is compared, first gets the history that ours has."""
+
+        def roll_back() -> None:
+            for states in self.rolled_back:
+                states.roll_back()
+
+        def run() -> Tensor:
+            output = self.run(lambda index, layer: gated_norm(layer, recur(index, layer)), F.linear)
+            roll_back()
+            return output
+
+        for _ in range(HISTORY // self.work.accepted):
+            recur(len(self.layers) - 1, self.layers[-1])
+            roll_back()
+        return replayed(run, len(self.layers), self.work.graph)
 
 
 @torch.inference_mode()  # also what turns Megatron's dependent launches on
-def step(requests: int, tokens: int) -> Subject:
-    front = StepFront(requests, tokens)
-    states = SlotStates(front.slots, tokens, (H, K, V), torch.float32)
+def step(work: Step) -> Subject:
+    chain, (H, _, K, V, M) = StepChain(work), work.shape
+    states = chain.slot_states((H, K, V), torch.float32)
 
-    def run() -> Tensor:
-        for index, layer in enumerate(front.layers):
-            (q, k, v, beta, g), (state, snapshots) = front.prepare(index), states.of_layer(index)
-            output, _ = gdp.fused_recurrent_gated_delta_rule_update(
-                q, k, v, g, beta, use_qk_l2norm_in_kernel=True, state=state, state_indices=front.slots,
-                intermediate_states=snapshots, steps_per_token=M, compact_output=True,
-            )  # fmt: skip
-            output = gated_norm(layer, output)
-        states.roll_back()
-        front.windows.roll_back()
-        return output
+    def recur(index: int, layer: Layer) -> Tensor:
+        (q, k, v, beta, g), (state, snapshots) = chain.prepare(index, layer), states.of_layer(index)
+        return gdp.fused_recurrent_gated_delta_rule_update(
+            q, k, v, g, beta, use_qk_l2norm_in_kernel=True, state=state, state_indices=chain.slots,
+            intermediate_states=snapshots, steps_per_token=M, compact_output=True,
+        )[0]  # fmt: skip
 
-    return replayed(run, len(front.layers))
+    return chain.subject(recur)
 
 
 @torch.inference_mode()
-def prefill(lengths: tuple[int, ...]) -> Subject:
+def prefill(pack: Pack) -> Subject:
+    lengths, (H, _, K, V, M) = pack
     rows, host = sum(lengths), offsets(lengths)
-    layer, slots, cu_seqlens = Layer.draw(rows), shuffled(len(lengths)), host.to(DEVICE)
+    layer, slots, cu_seqlens = Layer.draw(rows, pack.shape), shuffled(len(lengths)), host.to(DEVICE)
     sequence = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(host.diff()).to(DEVICE)
-    start, state = cu_seqlens[sequence], random(len(lengths), H, K, V, dtype=torch.float32)
+    start, state = cu_seqlens[sequence], zeros(len(lengths), H, K, V)
     chunks, expanded_chunks, chunk_offsets = (
         torch.tensor(values, dtype=torch.int32, device=DEVICE)
         for values in gdp.build_gdp_chunk_descriptors(host.tolist(), len(lengths), M, rows)[:3]
@@ -85,7 +115,7 @@ def prefill(lengths: tuple[int, ...]) -> Subject:
         x = causal_conv1d_varlen_fn(
             x[0].contiguous(), layer.conv_weight.squeeze(1), None, cu_seqlens, None, "silu", sequence, start
         )
-        q, k, v, beta, g = gdp.gdp_prefill_prepare(x[None], gates, layer.a_log, layer.dt_bias, M, H, G, V, K)
+        q, k, v, beta, g = _prepare(gdp.gdp_prefill_prepare, layer, x[None], gates)
         output, _ = gdp.chunk_gated_delta_product_varlen(
             q, k, v, g, beta, M, cu_seqlens, use_qk_l2norm_in_kernel=True, chunk_indices=chunks.view(-1, 2),
             chunk_indices_dp=expanded_chunks.view(-1, 2), chunk_offsets=chunk_offsets, state=state, state_indices=slots,

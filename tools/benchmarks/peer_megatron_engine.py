@@ -1,5 +1,6 @@
 """Megatron-Core's dynamic engine on its local layers. A process can hold only one."""
 
+import asyncio
 import functools
 import math
 import os
@@ -31,9 +32,9 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from . import serving
-from .inputs import VOCAB, Engine, Load
+from .inputs import prompts
 from .models import copy_our_weights, model_config
-from .timing import Subject
+from .sizes import VOCAB, Engine, Load
 
 MTP_PATTERN = "-"  # without flash-attn its head can have no attention layer
 PAGE_TOKENS, PAGE_BYTES = 256, 2**14  # of the attention layer that the context insists on, and that never runs
@@ -109,8 +110,9 @@ def _engine(engine: Engine) -> DynamicInferenceEngine:
         max_tokens=engine.step_tokens,
         max_sequence_length=engine.context,
         buffer_size_gb=engine.slots * slot_bytes / 2**30 + 0.001,
-        num_cuda_graphs=4,
-        use_cuda_graphs_for_non_decode_steps=False,
+        num_cuda_graphs=engine.graphs,
+        use_cuda_graphs_for_non_decode_steps=engine.prefill_graphs,
+        cuda_graph_all_prefills=engine.prefill_graphs,
         async_sched_mode="async",
     )
     context = DynamicInferenceContext(model.config, settings)
@@ -119,29 +121,30 @@ def _engine(engine: Engine) -> DynamicInferenceEngine:
     )
 
 
-def serve(engine: Engine, load: Load, prompts: list[list[int]], tokens: int) -> serving.Served:
-    theirs = _engine(engine)
+def serve(engine: Engine, load: Load, batch: list[list[int]], tokens: int) -> serving.Served:
+    theirs, [newcomer] = _engine(engine), prompts(1, load.joining)
     sampling = {"top_p": load.top_p, "return_log_probs": True} if load.top_p else {"top_k": 1}
     options = {"termination_id": -1, "skip_prompt_log_probs": True, "detokenize_generations": False} | sampling
+
+    def add(prompt: list[int], tokens: int) -> asyncio.Future:
+        params = SamplingParams(num_tokens_to_generate=tokens, **options)
+        return theirs.add_request(next(theirs.request_counter), prompt, params)
+
     stamps = [time.perf_counter()]
-    futures = [
-        theirs.add_request(
-            next(theirs.request_counter), prompt, SamplingParams(num_tokens_to_generate=tokens, **options)
-        )
-        for prompt in prompts
-    ]
+    futures = [add(prompt, tokens) for prompt in batch]
 
     async def run() -> None:
         """One coroutine, as in its server: `generate` would enter the event loop anew for every step."""
         while not all(future.done() for future in futures):
+            if newcomer and len(stamps) < tokens:
+                add(newcomer, 1)
             await theirs.async_step()
             stamps.append(time.perf_counter())
             if len(stamps) == serving.SETTLING + 1:
-                assert theirs.context.is_decode_only() and theirs.context.using_cuda_graph_this_step()
+                assert theirs.context.using_cuda_graph_this_step(), "the peer has no graph for this step"
 
     theirs._run_coroutine_sync(run())
     return serving.Served(stamps, [list(future.result().generated_tokens) for future in futures])
 
 
-def step(engine: Engine, load: Load) -> Subject:
-    return serving.steps(serve, engine, load)
+step, first_token = functools.partial(serving.step, serve), functools.partial(serving.first_token, serve)

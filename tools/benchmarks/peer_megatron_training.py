@@ -19,8 +19,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from . import stages  # noqa: F401  (it chooses flash-linear-attention's faster convolution, and allows its backward)
-from .inputs import VOCAB
 from .models import copy_our_weights, model_config
+from .sizes import VOCAB
 from .timing import Subject
 from .training import ARGUMENTS, SCHEDULE, groups, rows, stepped
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .inputs import Engine, Load, prompts
+from .inputs import prompts
+from .sizes import Engine, Load
 from .timing import Subject
 
 SETTLING, STEPS, ENDING = 6, 40, 6  # steps before, in and after the timed window, in which whole chunks fit
@@ -40,7 +41,7 @@ def _greedy_tokens(serve: Serve, engine: Engine, load: Load) -> list[list[int]]:
     return [tokens for batch in batches for tokens in serve(engine, greedy, batch, CHECKED_TOKENS).tokens]
 
 
-def steps(serve: Serve, engine: Engine, load: Load) -> Subject:
+def step(serve: Serve, engine: Engine, load: Load) -> Subject:
     """Wall time of a step. Nothing waits for the GPU in between, which would undo the overlap of host and device."""
     batch, tokens = prompts(load.requests, load.prompt_tokens), SETTLING + STEPS + ENDING
 
@@ -49,5 +50,14 @@ def steps(serve: Serve, engine: Engine, load: Load) -> Subject:
             stamps = serve(engine, load, batch, tokens).stamps
         return 1e6 * (stamps[SETTLING + STEPS] - stamps[SETTLING]) / STEPS
 
-    timed(0)
+    return Subject(timed, {"tokens": _greedy_tokens(serve, engine, load), "graph": False})
+
+
+def first_token(serve: Serve, engine: Engine, load: Load) -> Subject:
+    batch = prompts(load.requests, load.prompt_tokens)
+
+    def timed(turn: int) -> float:
+        with _on_core(turn):
+            return 1e6 * min(stamps[-1] - stamps[0] for stamps, _ in (serve(engine, load, batch, 1) for _ in range(3)))
+
     return Subject(timed, {"tokens": _greedy_tokens(serve, engine, load), "graph": False})

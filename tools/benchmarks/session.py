@@ -2,49 +2,60 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from megatron_gdp.determinism.workers import Lost, Worker
 
 from .agreement import agreement
-from .cases import Trial
+from .entry import OURS, Trial
 from .timing import Measurement, summarize
-from .trial import Order, obey
+from .trial import Order, Stage, obey
 
-PATIENCE = 24 * 3600  # of a worker itself: each order has a limit of its own
+type Results = dict[Trial, Measurement]
+
+NO_LIMIT = 1e6  # for a worker itself: each order has a limit of its own
+MEMORY_WAIT = 3.0
 
 
 class Session:
-    def __init__(self, trials: Iterable[Trial], candidates: int) -> None:
-        work = partial(obey, candidates=candidates)
-        self._workers = {trial.process: Worker(work, PATIENCE) for trial in trials}
-        self.cold: set[str] = set()  # processes that ended, and would have to start again
+    def __init__(self, trials: Sequence[Trial], candidates: int) -> None:
+        first = {trial.process: trial for trial in reversed(trials)}
+        self._workers = {
+            process: Worker(partial(obey, candidates=candidates, niceness=trial.niceness), NO_LIMIT)
+            for process, trial in first.items()
+        }
+        self._ended: set[str] = set()  # processes that would have to start again
 
-    def ask(self, order: Order, seconds: float) -> Measurement:
-        worker, start = self._workers[order.trial.process], time.monotonic()
+    def ask(self, trial: Trial, stage: Stage, seconds: float) -> Measurement:
+        worker, start = self._workers[trial.process], time.monotonic()
         alarm = threading.Timer(seconds, worker.stop)
         alarm.start()
         try:
-            result = worker.run(order)
+            result = worker.run(Order(trial, stage))
         finally:
             alarm.cancel()
         if not isinstance(result, Lost):
+            self._ended.discard(trial.process)
             return result
-        self.cold.add(order.trial.process)
+        self._ended.add(trial.process)
         return {"error": f"stopped after {seconds:.0f} s" if time.monotonic() - start >= seconds else result.reason}
 
-    def warm_up(self, trials: list[Trial], seconds: float) -> dict[Trial, Measurement]:
+    def warm_up(self, trials: Sequence[Trial], seconds: float) -> Results:
         """Run everything once, all processes at a time, to compile it. Returns the trials that failed or were late."""
         start, failed = time.monotonic(), {}
 
         def warm(process: str) -> None:
             for trial in (trial for trial in trials if trial.process == process):
-                left = seconds - (time.monotonic() - start)
-                result = self.ask(Order(trial, "warm"), left) if left > 0 else {"error": "not warmed in time"}
-                # All processes at once can run out of the memory that one has to itself later.
-                if "error" in result and "out of memory" not in result["error"]:
+                result = {"error": "not warmed up in time"}
+                while (left := start + seconds - time.monotonic()) > 1:
+                    result = self.ask(trial, "warm", left)
+                    if "out of memory" not in result.get("error", "") or len(self._workers) == 1:
+                        break
+                    time.sleep(MEMORY_WAIT)  # for the others to finish
+                if "error" in result:
                     failed[trial] = result
             print(f"{time.monotonic() - start:4.0f} s: warmed {process}", flush=True)
 
@@ -52,23 +63,40 @@ class Session:
             list(threads.map(warm, self._workers))
         return failed
 
-    def race(self, trials: list[Trial], seconds: float) -> dict[Trial, Measurement]:
+    def race(self, trials: Sequence[Trial], seconds: float) -> Results:
         """The contenders at one size, ours first. One whose output is not ours is not timed."""
-        results = {trial: self.ask(Order(trial, "prepare"), seconds) for trial in trials}
+        self._ended -= {trial.process for trial in trials}
+
+        def ask(trial: Trial, stage: Stage) -> Measurement:
+            return {"error": "its process ended"} if trial.process in self._ended else self.ask(trial, stage, seconds)
+
+        results = {trial: ask(trial, "prepare") for trial in trials}
         prepared = [trial for trial in trials if "error" not in results[trial]]
-        for trial in prepared[1:]:
-            results[trial] |= agreement(results[prepared[0]], results[trial], trial.tolerance)
+        if prepared and prepared[0].contender == OURS:
+            for trial in prepared[1:]:
+                results[trial] |= agreement(results[prepared[0]], results[trial], trial.tolerance)
         rounds: dict[Trial, list[float]] = {trial: [] for trial in prepared}
         for index in range(trials[0].rounds):
             for trial in prepared[:: -1 if index % 2 else 1]:
                 if "error" not in results[trial]:
-                    results[trial] |= self.ask(Order(trial, index), seconds)
+                    results[trial] |= ask(trial, index)
                     rounds[trial].append(results[trial].pop("us", 0.0))
         for trial in reversed(prepared):
             if "error" not in results[trial]:
                 results[trial] |= summarize(rounds[trial], results[trial]["graph"])
-            results[trial] = self.ask(Order(trial, "finish"), seconds) | results[trial]
+            results[trial] |= {key: value for key, value in ask(trial, "finish").items() if key != "error"}
         return results
+
+    def races(self, sizes: Sequence[Sequence[Trial]], seconds: float) -> Iterator[Results]:
+        """In order, except that a size waits for all others if it must start a process again."""
+        left = deque(sizes)
+        while left:
+            needed = {trial.process for size in left for trial in size}
+            for process in self._workers.keys() - needed:  # to free its memory
+                self._workers[process].stop()
+            size = next((size for size in left if self._ended.isdisjoint(trial.process for trial in size)), left[0])
+            left.remove(size)
+            yield self.race(size, seconds)
 
     def stop(self) -> None:
         for worker in self._workers.values():

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,17 +13,20 @@ from typing import Literal, NamedTuple
 
 import torch
 
+import megatron_gdp
 from megatron_gdp.determinism.workers import Lost
 
-from .cases import Trial
+from .entry import Trial
 from .inputs import random
 from .timing import Measurement, Subject
 from .tuning import brief_tuning
 
+type Stage = Literal["warm", "prepare", "finish"] | int  # a number is a round
+
 
 class Order(NamedTuple):
     trial: Trial
-    stage: Literal["warm", "prepare", "finish"] | int  # a number is a round
+    stage: Stage
 
 
 class Held(NamedTuple):
@@ -40,10 +44,17 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def hide_transformer_engine() -> None:
+    """Megatron would import it, and change its defaults."""
+    sys.modules["transformer_engine"] = None
+
+
 @contextlib.contextmanager
 def _surroundings(trial: Trial) -> Iterator[None]:
-    if not trial.transformer_engine:  # Megatron would import it, and change its defaults
-        sys.modules["transformer_engine"] = None
+    if not trial.transformer_engine:
+        hide_transformer_engine()
+    if trial.package:  # only the workers' own plumbing has been imported from this commit
+        megatron_gdp.__path__ = [trial.package]
     logging.disable(logging.INFO)
     with contextlib.nullcontext() if trial.whole_model else torch.cuda.stream(_stream()):
         yield
@@ -54,7 +65,7 @@ def _prepare(trial: Trial, arguments: tuple[object, ...], candidates: int) -> Me
     function = getattr(importlib.import_module(f".{module}", __package__), name)
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
-        choices = stack.enter_context(brief_tuning(candidates if trial.tuned else 1))
+        choices = stack.enter_context(brief_tuning(min(candidates, trial.candidates or candidates)))
         subject = function(*arguments)
         _held[trial] = Held(subject, stack.pop_all(), choices)
     return subject.facts
@@ -72,17 +83,21 @@ def _obey(order: Order, candidates: int) -> Measurement:
         return _prepare(trial, trial.arguments, candidates)
     if stage == "warm":
         _prepare(trial, trial.warm_arguments or trial.arguments, candidates)
+        _held[trial].subject.round(0)
         return _finish(trial)
     return _finish(trial) if stage == "finish" else {"us": _held[trial].subject.round(stage)}
 
 
-def obey(order: Order, candidates: int) -> tuple[Measurement | Lost, bool]:
+def obey(order: Order, candidates: int, niceness: int) -> tuple[Measurement | Lost, bool]:
     """What the stage found or an error, and whether this process can go on."""
+    os.nice(max(niceness - os.nice(0), 0))
     try:
         with _surroundings(order.trial):
             result = _obey(order, candidates)
     except Exception:
         result = {"error": traceback.format_exc(limit=-6)}
+        if order.stage == "warm" and order.trial in _held:
+            _finish(order.trial)
     if isinstance(order.stage, int) and "error" not in result:
         return result, True
     try:
