@@ -9,7 +9,7 @@ import tyro
 from benchmarks.entry import OURS
 from benchmarks.results import ROOT, ratio
 
-type Record = dict[str, Any]
+type Json = dict[str, Any]
 
 START, END = "<!-- speed -->", "<!-- /speed -->"
 GROUPS = {"core": "Core cases", "stages": "The stages of a decode step", "wide": "Other inputs"}
@@ -30,16 +30,20 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
+def is_loss(speedup: float | None) -> bool:
+    return speedup is not None and round(speedup, 2) < 1
+
+
 def marked(speedup: float | None) -> str:
-    return f"**{ratio(speedup)}**" if speedup and speedup < 1 else ratio(speedup)
+    return f"**{ratio(speedup)}**" if is_loss(speedup) else ratio(speedup)
 
 
-def libraries(cases: Iterable[Record]) -> str:
+def libraries(cases: Iterable[Json]) -> str:
     fastest = (size["peer"].split()[0] for case in cases for size in case["sizes"] if size["peer"])
     return ", ".join(LIBRARIES.get(name, name) for name in dict.fromkeys(fastest))
 
 
-def duration(result: Record, memory: bool) -> str:
+def duration(result: Json, memory: bool) -> str:
     if "error" in result:
         return "not run" if result["error"].startswith("not ") else "failed"
     us, rounds = result["us"], result["rounds_us"]
@@ -48,7 +52,7 @@ def duration(result: Record, memory: bool) -> str:
     return time + spread + (f", {result['peak_mib'] / 1024:.2f} GiB" if memory else "")
 
 
-def row(case: Record, size: Record) -> list[str]:
+def row(case: Json, size: Json) -> list[str]:
     results, memory, floor = size["results"], "train" in case["case"], size.get("floor")
     peer = min(size["speedups"], key=lambda name: results[name].get("us", 0))  # one that failed comes first
     share = f"{floor['share']:.0%} of {floor['bound']}" if floor else ""
@@ -56,16 +60,16 @@ def row(case: Record, size: Record) -> list[str]:
     return [f"`{case['case']}`", size["size"], *times, marked(size["speedup"]), share]
 
 
-def losses(cases: list[Record]) -> str:
+def losses(cases: list[Json]) -> str:
     lines = []
     for case in cases:
-        lost = sorted((size["speedup"], size["size"]) for size in case["sizes"] if (size["speedup"] or 1) < 0.995)
+        lost = sorted((size["speedup"], size["size"]) for size in case["sizes"] if is_loss(size["speedup"]))
         if lost:
             lines.append(f"- `{case['case']}`: " + "; ".join(f"{size} ({ratio(value)})" for value, size in lost))
     return "\n".join(lines) or "At no size that was measured."
 
 
-def agreement(cases: list[Record]) -> str:
+def agreement(cases: list[Json]) -> str:
     results = [(case, result) for case in cases for size in case["sizes"] for result in size["results"].values()]
 
     def found(key: str, whole_step: bool = False) -> list[float]:
@@ -81,8 +85,9 @@ def agreement(cases: list[Record]) -> str:
     return " ".join(lines)
 
 
-def page(document: Record) -> str:
-    cases, ceilings = document["cases"], document["ceilings"]
+def page(document: Json) -> str:
+    cases = [case for group in GROUPS for case in document["cases"] if case["group"] == group]
+    ceilings = document["ceilings"]
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version)
     parts = [
         "# Performance",
@@ -108,7 +113,7 @@ def page(document: Record) -> str:
     return "\n\n".join(parts)
 
 
-def headlines(document: Record) -> dict[str, dict[str, Record]]:
+def headlines(document: Json) -> dict[str, dict[str, Json]]:
     """The cases of HEADLINES that the document has."""
     cases = {case["case"]: case for case in document["cases"]}
     found = {
@@ -117,7 +122,7 @@ def headlines(document: Record) -> dict[str, dict[str, Record]]:
     return {work: sizes for work, sizes in found.items() if sizes}
 
 
-def readme(text: str, document: Record) -> str:
+def readme(text: str, document: Json) -> str:
     before, start, rest = text.partition(START)
     _, end, after = rest.partition(END)
     if not (start and end):
