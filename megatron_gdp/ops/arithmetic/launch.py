@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import cuda
 
+from . import mangling  # noqa: F401
 from .assembler import GUARDED
 
 

@@ -65,7 +65,6 @@ def times(line: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def products(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    # Triton tells a function's versions apart by their flattened arguments, so it would take lengths 2, 14 for 4, 12.
     tl.static_assert(len(left) == len(right))
     found: tl.tuple = ()
     for index in tl.static_range(len(left)):
