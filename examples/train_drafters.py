@@ -19,7 +19,7 @@ from megatron_gdp.layers.drafts import DRAFTERS
 from megatron_gdp.training.command import main as train
 
 END = "<|endoftext|>"
-HELD_OUT_SHARE = 20  # one file in this many
+HELD_OUT_SHARE = 10  # one file in this many
 PROMPTS, PROMPT_CHARACTERS = 256, 320
 PROMPT_PLACES = 1 / 2, 1 / 4, 3 / 4, 0, 7 / 8, 3 / 8  # among a file's definitions; later ones are used if files are few
 TOKENIZER_FILES = 100
@@ -28,7 +28,7 @@ FILE_BYTES = range(2_000, 200_000)  # larger ones are mostly generated tables
 
 @dataclass(frozen=True)
 class Size:
-    files: int | None
+    files: int
     model_steps: int
     drafter_steps: int
     model_flags: str
@@ -37,7 +37,7 @@ class Size:
 
 SIZES = {
     "gpu": Size(
-        None,
+        1200,
         400,
         400,
         "--hybrid-layer-pattern=M-M-M-*-M-M-M-*-M-M-M-*- --hidden-size=512 --ffn-hidden-size=2048 --mamba-num-heads=8 "
@@ -56,8 +56,8 @@ SIZES = {
 }
 
 
-def read_sources(count: int | None) -> list[str]:
-    """The modules of the standard library and of torch, shuffled."""
+def read_sources(count: int) -> list[str]:
+    """So many modules of the standard library and of torch, drawn at random."""
     library = Path(sysconfig.get_path("stdlib"))
     paths = [path for path in library.rglob("*.py") if "-packages" not in str(path.relative_to(library))]
     paths = sorted(
@@ -78,7 +78,7 @@ def write_texts(texts: list[str], file: Path) -> None:
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
-def prepare(out: Path, files: int | None, vocab_size: int) -> int:
+def prepare(out: Path, files: int, vocab_size: int) -> int:
     sources = read_sources(files)
     held_out, training = sources[: len(sources) // HELD_OUT_SHARE], sources[len(sources) // HELD_OUT_SHARE :]
     out.mkdir(parents=True, exist_ok=True)
