@@ -133,7 +133,7 @@ def main(
         from megatron_gdp import LLM
 
         limits = {"max_requests": max(requests), "max_context": prompt_tokens + tokens}
-        llm = LLM.from_preset(preset, prefix_caching=False, **limits)
+        llm = LLM.from_preset(preset, **limits)
         print(f"{preset} on {llm.context.device}: {tokens} tokens after each prompt of {prompt_tokens}")
         batches = [workload(count, prompt_tokens, tokens, llm.context.vocab_size) for count in requests]
         with serving(server, llm) as ways:
