@@ -61,8 +61,8 @@ def size_pools(
     usable = free
     if device.type == "cuda":
         activations, scratch = _step_bytes(model, max_pages, max_step, max_rows)
-        if speculation.trees:  # each node carries a copy of one layer's state
-            scratch += 2 * (max_step - 1) * max((cache.nbytes for cache in templates[0].values()), default=0)
+        copies = max_step - 1 if speculation.trees else min(max_step - 1, 1)  # each path carries one layer's state
+        scratch += 2 * copies * max((cache.nbytes for cache in templates[0].values()), default=0)
         slots = min(slots, free // 4 // scratch)
         usable -= min(activations + slots * scratch, free // 2)
 

@@ -110,11 +110,8 @@ def there_and_back(
     blocks = getattr(plan_spans, side)(segments, len(stream.q), shape.block_tokens, 0, shape.chunk_tokens)
     states = initial is not None
     out, final, saved = getattr(twins.forward, side)(segments, blocks, stream, initial, shape, 0.3, states, True)
-    return (
-        out,
-        final,
-        getattr(twins.backward, side)(segments, blocks, stream, saved, out_grad, final_grad, shape, 0.3, states),
-    )
+    kept = (segments, blocks, stream.for_backward(), saved)
+    return out, final, getattr(twins.backward, side)(*kept, out_grad, final_grad, shape, 0.3, states)
 
 
 def cached(shape: Geometry, dtype: torch.dtype, max_step: int, requests: int, device: torch.device) -> tuple[Any, ...]:
@@ -147,13 +144,18 @@ def settings_by_shape(*choosers: str) -> list[Setting]:
     return [setting for name in choosers for setting in choices(settings, name, values[name], ["small"])]
 
 
-def settings_by_requests(case: str, shape: Geometry) -> list[Setting]:
-    values = {
-        name: [getattr(settings, name)(shape, 1 << power) for power in range(12)] for name in ("mix_step", "step")
-    }
-    return [setting for name in values for setting in choices(settings, name, values[name], [case])]
+def settings_by_count(chooser: str, case: str, shape: Geometry, *more: Any) -> list[Setting]:
+    """What any number of requests or programs is given."""
+    values = [getattr(settings, chooser)(shape, 1 << power, *more) for power in range(12)]
+    return choices(settings, chooser, values, [case])
 
 
+def portable(*cases: str) -> list[Setting]:
+    """The schedule that other chips run."""
+    return choices(settings, "on_hopper", [False], cases)
+
+
+STEPS = ("800m-decode", "800m-verify")
 FROM_MEMORY = Batching(["arguments[1]", "arguments[2]"], "arguments[0]", state=["arguments[3]"])
 
 
@@ -181,7 +183,11 @@ ENTRIES = [
         ],
         there_and_back,
         [Case(name, partial(sequences, shape, dtype, shape.precise), large) for name, shape, dtype, large in SHAPES],
-        settings=settings_by_shape("scan", "pair_gradients", "state_gradients"),
+        settings=[
+            *settings_by_shape("scan", "pair_gradients", "state_gradients"),
+            *settings_by_count("group_scan", "800m", LARGE),
+            *portable("800m"),
+        ],
         batch=Batching(
             ["arguments[1]", "arguments[2]", "result[0]", "result[2][0]"],
             "arguments[0]",
@@ -196,6 +202,7 @@ ENTRIES = [
             Case("awkward-precise", partial(cached, AWKWARD, BF16, 4, 1)),
             Case("800m", partial(cached, LARGE, BF16, 4, 1), gpu_only=True),
         ],
+        settings=settings_by_count("group_scan", "800m", LARGE),
         batch=FROM_MEMORY,
     ),
     both_sides(
@@ -206,9 +213,13 @@ ENTRIES = [
             *(Case(name, partial(cached, shape, dtype, 8, 5), large) for name, shape, dtype, large in SHAPES),
             Case("800m-decode", partial(cached, LARGE, BF16, 1, 34), gpu_only=True),
             Case("800m-verify", partial(cached, LARGE, BF16, 4, 34), gpu_only=True),
-            Case("800m-verify-many", partial(cached, LARGE, BF16, 4, 125), gpu_only=True),
         ],
-        settings=settings_by_requests("small", SMALL) + settings_by_requests("800m-verify", LARGE),
+        settings=[
+            *settings_by_count("mix_step", "small", SMALL),
+            *settings_by_count("step", "small", SMALL),
+            *(setting for case in STEPS for setting in settings_by_count("warp_step", case, LARGE, 1)),
+            *portable("800m-verify"),
+        ],
         batch=FROM_MEMORY,
     ),
 ]

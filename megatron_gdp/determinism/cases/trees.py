@@ -154,7 +154,10 @@ ENTRIES = [
             *(Case(name, partial(_gdp, shape, dtype, 8, 5), True) for name, shape, dtype, _ in gdp.SHAPES[1:]),
             Case("800m-many", partial(_gdp, LARGE, BF16, 4, 34), gpu_only=True),
         ],
-        settings=choices(settings, "tree_step", [settings.tree_step(LARGE, n) for n in (1, 256)], ["small", "800m"]),
+        settings=[
+            *choices(settings, "tree_step", [settings.tree_step(LARGE, n) for n in (1, 256)], ["small"]),
+            *gdp.settings_by_count("warp_step", "800m", LARGE, 7),
+        ],
     ),
     _entry("rotate", [rotate_kernel], attention_twins.rotate, attention.cases_by_shape("", _rotate, slice(1, 3))),
     _entry(

@@ -13,6 +13,9 @@ from triton.language.extra import cuda
 from . import mangling  # noqa: F401
 from .assembler import GUARDED
 
+# Gluon changes from release to release, so its kernels run only on the one whose bits were compared on a GPU.
+RUNS_GLUON = triton.__version__.startswith("3.6.")
+
 
 @functools.cache
 def _has_dependent_launch(device: int) -> bool:

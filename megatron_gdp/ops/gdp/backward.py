@@ -1,6 +1,5 @@
 """The backward's kernels in order. backward_reference.py explains the method."""
 
-import torch
 from torch import Tensor
 
 from . import settings
@@ -28,7 +27,7 @@ def backward(
     prepared = prepare(blocks, stream, shape, scale, marks=marks)
     saved_grads = reverse_scan(segments, blocks, stream, prepared, out_grad, final_grad, initial_grad, shape)
     del prepared  # its memory serves the gradients
-    grads = Stream(*map(torch.empty_like, stream))
+    grads = Stream.empty(len(out_grad), shape, out_grad.dtype, out_grad.device)
     if len(out_grad) == 0:  # an empty tensor has no descriptor
         return grads, initial_grad
     if settings.gradients_on_hopper(shape):

@@ -126,7 +126,7 @@ def backward(
 ) -> tuple[Stream, Tensor | None]:
     """The gradients of the stream and, if asked, of the initial states."""
     chunks = Chunks(split(segments, 0, shape.chunk_tokens)[1], shape, out_grad.device)
-    result = Stream(*map(torch.empty_like, stream))
+    result = Stream.empty(len(out_grad), shape, out_grad.dtype, out_grad.device)
     stream, out_grad = chunks.gather_stream(stream), chunks.gather(out_grad, by_row=False)
     if final_grad is None:
         final_grad = stream.g.new_zeros(len(segments), shape.heads, shape.value_dim, shape.key_dim)

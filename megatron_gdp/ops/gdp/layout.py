@@ -106,6 +106,10 @@ class Stream(NamedTuple):
             torch.empty(rows, shape.heads, dtype=torch.float32, device=device),
         )
 
+    def for_backward(self) -> "Stream":
+        """The backward reads the saved residuals and not the values, so only their shape is kept."""
+        return self._replace(v=self.v.new_zeros(()).expand_as(self.v))
+
 
 class Saved(NamedTuple):
     """What the forward keeps for the backward, per block and head."""

@@ -38,7 +38,7 @@ class GatedDeltaProduct(torch.autograd.Function):
         blocks = twins.plan_blocks(segments, len(stream.q), 0, shape)
         initial = None if initial is None else dense(initial)
         out, state, saved = twins.forward(segments, blocks, stream, initial, shape, scale, final, save)
-        ctx.save_for_backward(segments, blocks, *stream, *(saved or ()))
+        ctx.save_for_backward(segments, blocks, *stream.for_backward(), *(saved or ()))
         ctx.shape, ctx.scale = shape, scale
         return out, state
 

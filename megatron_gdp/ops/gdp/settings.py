@@ -5,15 +5,16 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..arithmetic.launch import RUNS_GLUON
 from ..batch import MAX_STEP
 from .layout import Geometry
 
-HOPPER = False
+PROCESSORS = 132
 
 
 def on_hopper(shape: Geometry) -> bool:
     """Whether the schedules in hopper/ run instead of the portable ones."""
-    if not HOPPER or triton.knobs.runtime.interpret or shape.key_dim not in (64, 128) or shape.value_dim % 64:
+    if not RUNS_GLUON or triton.knobs.runtime.interpret or shape.key_dim not in (64, 128) or shape.value_dim % 64:
         return False
     return tl.target_info.current_target().arch == 90
 
@@ -63,8 +64,6 @@ def warp_step(shape: Geometry, requests: int, paths: int) -> dict[str, Any]:
 
 def group_scan(shape: Geometry, programs: int) -> dict[str, Any]:
     """Two programs share a multiprocessor once there are more of them than it has."""
+    if programs <= PROCESSORS:
+        return {"num_warps": 4, "STAGES": 6 if shape.query_tile == 16 else 4, "SLOTS": 4}
     return {"num_warps": 4, "STAGES": 4 if shape.query_tile == 16 else 3, "SLOTS": 2, "maxnreg": 128}
-
-
-def group_gradients(shape: Geometry) -> dict[str, Any]:
-    return {"num_warps": 4, "AHEAD": True}

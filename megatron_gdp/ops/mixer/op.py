@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 class WholeSequences(torch.autograd.Function):
-    """One node, so that every kernel writes its own columns of one gradient of the projection."""
+    """One node, so that the projection has one gradient and not a sum of padded ones."""
 
     @staticmethod
     def forward(
@@ -55,7 +55,8 @@ class WholeSequences(torch.autograd.Function):
         stream = Stream.empty(len(projected), shape, projected.dtype, projected.device)
         convolution.forward(segments, blocks, projected, Weights(*weights), stream, None, None, 0, shape, at)
         out, _, saved = gdp.forward(segments, blocks, stream, None, shape, plan.scale, False, save)
-        ctx.save_for_backward(segments, blocks, projected, norm_weight, out, *weights, *stream, *(saved or ()))
+        kept = (*weights, *stream.for_backward(), *(saved or ()))
+        ctx.save_for_backward(segments, blocks, projected, norm_weight, out, *kept)
         ctx.plan = plan
         return gated_norm_forward(out.flatten(1), projected[:, : at.v], norm_weight, *plan.norm)
 
@@ -65,11 +66,13 @@ class WholeSequences(torch.autograd.Function):
         segments, blocks, projected, norm_weight, out, *rest = ctx.saved_tensors
         weights, stream, saved = Weights(*rest[:3]), Stream(*rest[3:8]), Saved(*rest[8:])
         shape, at, scale, norm = ctx.plan
-        projected_grad = torch.empty_like(projected)
+        gate_grad = out.new_empty(len(out), at.v)
         out_grad, norm_grad = gated_norm_backward(
-            dense(grad), out.flatten(1), projected[:, : at.v], norm_weight, projected_grad[:, : at.v], *norm
+            dense(grad), out.flatten(1), projected[:, : at.v], norm_weight, gate_grad, *norm
         )
         grads, _ = gdp.backward(segments, blocks, stream, saved, out_grad.view_as(out), None, shape, scale, False)
+        projected_grad = torch.empty_like(projected)  # only now, in memory that the recurrence has given back
+        projected_grad[:, : at.v] = gate_grad
         weight_grads = convolution.backward(segments, projected, weights, grads, projected_grad, shape, at)
         return None, None, None, projected_grad, norm_grad, *weight_grads
 

@@ -18,7 +18,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...arithmetic.launch import launch, prefetch
 from ...segments.kernel import load_span
-from .. import block, chunk, layout, settings
+from .. import block, chunk, layout
 from ..block import MARKS
 from ..chunk import BLOCK_ROWS, VALUE_TILE
 from ..layout import Geometry, Saved, Stream
@@ -387,5 +387,6 @@ def gradients(
         group_gradients_kernel,
         (min(processors, len(blocks) * shape.groups),),
         *arguments,
-        **settings.group_gradients(shape),
+        num_warps=4,
+        AHEAD=False,
     )

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ...arithmetic.launch import await_inputs, launch, prefetch
+from ...arithmetic.launch import await_inputs, launch
 from ...paths.kernel import load_node, owned
 from .. import chunk, settings
 from ..layout import Geometry, Memory
@@ -156,21 +156,6 @@ def replay(
         sweep(buffers, sources, first > 0, mixing, out, wanted, after, confirmed, S, CHANNELS, 0)
 
 
-@gluon.jit
-def prefetch_rings(
-    inputs: gl.tuple, first: gl.tensor, end: gl.tensor, S: gl.constexpr, RING: gl.constexpr, CHANNELS: gl.constexpr
-) -> None:
-    K: gl.constexpr = S.key_dim
-    _q, k, v, g, beta = inputs
-    place = ring_row(None, first, gl.minimum(gl.arange(0, 32, LANES), (end - first) * S.householder - 1), S, RING)
-    prefetch(g + place // S.householder * S.heads)
-    prefetch(beta + place * S.heads)
-    for key in gl.static_range(0, K, 32):
-        prefetch(k + place * (S.groups * S.key_dim) + key)
-    for channel in gl.static_range(0, CHANNELS, 32):
-        prefetch(v + place * (S.heads * S.value_dim) + channel)
-
-
 @gluon.jit(do_not_specialize=["requests", "max_step"])
 def warp_step_kernel(
     segments: gl.tensor,
@@ -192,7 +177,7 @@ def warp_step_kernel(
     PARTS: gl.constexpr = S.value_dim // CHANNELS
     turn, head = gl.program_id(0) // (S.heads * PARTS), gl.program_id(0) // PARTS % S.heads
     lowest, segment = gl.program_id(0) % PARTS * CHANNELS, turn if ROUNDS == 1 else turn % requests
-    start, slot, base, position, drafts, end, crosses = open_chunks(segments, segment, max_step, S)
+    start, slot, base, position, drafts, end, _ = open_chunks(segments, segment, max_step, S)
     out += (start * S.heads + head) * S.value_dim + lowest
     if slot < 0 or end == position:
         await_inputs()
@@ -214,11 +199,6 @@ def warp_step_kernel(
         rounded + slot * STATE + within,
         carried + turn.to(gl.int64) * STATE + within,
     )
-    prefetch_rings(inputs, base, end, S, RING, CHANNELS)
-    if crosses:
-        prefetch(states[0], CHANNELS * S.key_dim)
-    else:
-        prefetch(states[1], CHANNELS * S.key_dim)
     await_inputs()
     if RING == C:
         replay(inputs, states, out, (position, drafts, end), None, base, scale, S, RING, CHANNELS)
