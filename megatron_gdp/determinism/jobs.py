@@ -53,13 +53,13 @@ def work(job: Job) -> Iterator[tuple[Outcome, bool]]:
 def ordered(jobs: Sequence[Job], entries: Mapping[str, Entry]) -> list[Job]:
     """The long jobs first, so that the short ones fill the gaps at the end.
 
-    The paths through one model share most of their kernels, so one path goes ahead and the others find them compiled.
+    The paths through one model share most of their kernels. One goes ahead, and the others follow the kernels' cases,
+    since any sooner they would only wait for its compiler.
     """
     ahead = {job.case: job for job in jobs if entries[job.entry].kind == "model"}.values()
 
     def rank(job: Job) -> tuple[bool, ...]:
-        kind = entries[job.entry].kind
-        return job in ahead, "settings" in job.steps, kind != "kernel", len(job.steps) > 1
+        return job in ahead, "settings" in job.steps, len(job.steps) > 1, entries[job.entry].kind != "kernel"
 
     return sorted(jobs, key=rank, reverse=True)
 
