@@ -49,7 +49,8 @@ class Engine:
         self._speculation, self._learned = speculation, speculation.learned
         self._pace = None
         if speculation.adaptive:
-            self._pace = Pace(step_costs(model, context, self._learned), HOST, context.max_requests)
+            costs = step_costs(model, context, self._learned)
+            self._pace = Pace(costs, HOST, context.max_requests, self._learned is not None)
         self._caching = caching and (context.pools.snapshots > 0 or not context.recurrent)
         self._runner: GraphRunner | None = self._new_runner()
         self._stats = Stats()
@@ -142,11 +143,13 @@ class Engine:
         if pace is None:
             return scheduler.schedule()
         if pace.due(len(scheduler.seated)):
-            left = None if scheduler.waiting else [one.request.limit - one.length for one in scheduler.seated]
-            pace.decide([sample.slot for sample in scheduler.seated], left)
+            left = [sample.request.limit - sample.length for sample in scheduler.seated]
+            pace.decide([sample.slot for sample in scheduler.seated], left, bool(scheduler.waiting))
         step = scheduler.schedule(pace.width)
         for admission in step.admissions:
-            pace.forget(admission.slot)
+            pace.admit(admission.slot, admission.limit - len(admission.tokens))
+        if pace.resting and not step.has_prefill:  # a prompt's pages may serve later samples, which draft
+            step.extras |= Extras.RESTING
         # It takes rows from the slowest samples, which pays only while others wait to replace the fast ones.
         if scheduler.waiting and self._learned and self._learned.rates:
             step.extras |= Extras.SHARING

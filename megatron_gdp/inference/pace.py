@@ -16,6 +16,9 @@ HOPE = 0.8  # the acceptance of a drafter of which nothing is known
 HOPE_WEIGHT, DRAFTER_WEIGHT = 1, 4  # in drafts: of that hope for a drafter, and of the drafter's record for a sample
 STRAGGLING = 8  # a sample's chance to be the last grows as this power of the steps that it still needs
 MARGIN = 1.03  # by which another width must promise to be faster
+# A head gains credit for a first draft that is right and loses 1 for any other. With none left, it rests.
+CREDIT, REWARD, MOST_CREDIT = 16, 20, 400
+REST = 1024  # steps; also the most tokens that a sample may still need, since it can have no more drafts after a rest
 
 # By the drafts verified and the tokens emitted: at each depth, whether a draft was tried, and whether it was accepted.
 _DRAFTED, _EMITTED, _REJECTED, _DEPTH = np.ogrid[:MAX_STEP, : MAX_STEP + 1, :2, : MAX_STEP - 1]
@@ -47,18 +50,28 @@ class Pace:
 
     It knows how often the drafter is right at each depth, and how much better or worse it does on each sample. Both
     fade, toward hope. So drafts that did not pay are tried again after a while, the later the more they cost.
+
+    A head costs some time even without drafts, to keep its cache. One that is hardly ever right rests instead.
     """
 
-    def __init__(self, costs: Mapping[int, Cost], host: HostCost, slots: int) -> None:
+    def __init__(self, costs: Mapping[int, Cost], host: HostCost, slots: int, head: bool = False) -> None:
         self._widths, self._host, self.width = sorted(costs), host, max(costs)
         self._fixed, self._per_sample = np.array([costs[width] for width in self._widths], dtype=float).T
         self._drafter = np.zeros(OUTCOMES.shape[2:])
         self._samples, self._recent = np.zeros((2, slots, *OUTCOMES.shape[2:]))
-        self._steps = self._load = 0
+        self._head, self._credit, self._lapsed = head, float(CREDIT), np.zeros(slots, dtype=bool)
+        self._steps = self._load = self._rest = 0
 
-    def forget(self, slot: int) -> None:
-        """It has a new sample."""
+    @property
+    def resting(self) -> bool:
+        """Whether steps without prefill leave the head out. The width is then 1."""
+        return self._rest > 0
+
+    def admit(self, slot: int, left: int) -> None:
+        """It has a new sample, which may need so many tokens."""
         self._samples[slot] = self._recent[slot] = 0
+        self._rest *= left <= REST
+        self._lapsed[slot] = self.resting
 
     def observe(self, slots: Sequence[int], drafted: NDArray[np.int32] | int, emitted: NDArray[np.int32]) -> None:
         """Note the tokens that a step gave the samples in `slots`, for so many drafts each."""
@@ -70,15 +83,27 @@ class Pace:
         interval = INTERVAL if self.width > 1 else IDLE_INTERVAL
         return samples > 0 and (self._steps >= interval or not self._load / 2 < samples < 2 * self._load)
 
-    def decide(self, slots: Sequence[int], left: Sequence[int] | None) -> None:
-        """`left` is how many tokens each sample may still need, or None if others wait to replace them."""
+    def decide(self, slots: Sequence[int], left: Sequence[int], waiting: bool) -> None:
+        """`left` is how many tokens each sample may still need, and `waiting` whether others wait to replace them."""
+        self._learn()
+        self._steps, self._load = 0, len(slots)
+        if self._head and self._credit == 0 and max(left) <= REST:
+            self._rest, self._credit = REST, CREDIT
+        self._lapsed[slots] |= self.resting
+        self.width = 1 if self._lapsed[slots].any() else self._fastest(slots, None if waiting else left)
+
+    def _learn(self) -> None:
+        recent = self._recent.sum(0)
+        tried, accepted = recent[:, 0].tolist()
+        self._credit = min(max(self._credit + REWARD * accepted - tried, 0), MOST_CREDIT)
+        self._rest -= min(self._steps, self._rest)
         self._drafter *= MEMORY**self._steps
-        self._drafter += self._recent.sum(0) * LARGEST_BATCH / max(self._load, LARGEST_BATCH)
+        self._drafter += recent * LARGEST_BATCH / max(self._load, LARGEST_BATCH)
         self._samples *= SAMPLE_MEMORY**self._steps
         self._samples += self._recent
         self._recent.fill(0)
-        self._steps, self._load = 0, len(slots)
 
+    def _fastest(self, slots: Sequence[int], left: Sequence[int] | None) -> int:
         now, tokens = self._widths.index(self.width), self._tokens(slots)
         gains, costs = tokens / tokens[:, now, None], self._costs(len(slots), tokens.sum(0))
         gain = gains.mean(0)
@@ -88,7 +113,7 @@ class Pace:
             last, lasting = (steps / steps.max()) ** STRAGGLING, self._costs(1, tokens[0])[now] / costs[now]
             gain += lasting * (last @ gains / last.sum() - gain)
         gain[now] *= MARGIN
-        self.width = self._widths[(gain / costs).argmax()]
+        return self._widths[(gain / costs).argmax()]
 
     def _tokens(self, slots: Sequence[int]) -> NDArray[np.float64]:
         """What a step of each width should give each sample, [samples, widths]."""

@@ -23,6 +23,7 @@ class GraphRunner:
         self._context, self._max_rows, self._padded = context, max_rows, graphs
         self._step = DeviceStep(model, context, speculation)
         self._widths = widths(context.max_step) if speculation.adaptive else []
+        self._rests = speculation.adaptive and speculation.learned is not None
         self._graphs: dict[tuple[Shape, Extras, int], tuple[torch.cuda.CUDAGraph, Results]] = {}
         # One stream for every capture, since the allocator reuses memory only within a stream.
         captures = graphs and context.device.type == "cuda" and not model.is_split
@@ -64,8 +65,11 @@ class GraphRunner:
 
     def _capture_widths(self, shape: Shape, extras: Extras, width: int) -> tuple[torch.cuda.CUDAGraph, Results]:
         """All at once, so that a change of the draft budget compiles nothing."""
-        for other in self._widths or [width]:
-            self._capture(shape if shape.has_prefill else shape._replace(rows=shape.entries * other), extras, other)
+        variants = [(extras & ~Extras.RESTING, other) for other in self._widths or [width]]
+        if self._rests and not shape.has_prefill:
+            variants.append((extras | Extras.RESTING, 1))
+        for flags, other in variants:
+            self._capture(shape if shape.has_prefill else shape._replace(rows=shape.entries * other), flags, other)
         return self._graphs[shape, extras, width]
 
     def _capture(self, shape: Shape, extras: Extras, width: int) -> None:

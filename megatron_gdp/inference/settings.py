@@ -15,6 +15,7 @@ class Extras(IntFlag):
     NOISE = 4  # for a learned drafter, which otherwise takes a plain argmax
     SHARING = 8  # of rows, by the confidence of a learned drafter
     ALL = PENALTIES | TOP_LOGPROBS | NOISE | SHARING
+    RESTING = 16  # less work: the learned drafter is left out
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Extras":

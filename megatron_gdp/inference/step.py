@@ -39,7 +39,8 @@ class DeviceStep:
 
     @torch.no_grad()
     def __call__(self, shape: Shape, extras: Extras, width: int) -> Results:
-        context, plan, learned = self._context, self.plan[: shape.entries], self._speculation.learned
+        context, plan = self._context, self.plan[: shape.entries]
+        learned = None if Extras.RESTING in extras else self._speculation.learned
         # When rows are short, a confident sample may take up to twice its share from the others.
         rated = Extras.SHARING in extras and 1 < width < context.max_step and shape.entries >= FEWEST_SHARING
         count = (min(2 * width, context.max_step) if rated else width) - 1

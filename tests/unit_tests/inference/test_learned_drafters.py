@@ -194,6 +194,30 @@ def test_a_changing_budget_only_truncates_drafts(name, topk, prompt, drafts, sam
     assert {0, COUNT} <= counts and llm.stats.accepted_tokens
 
 
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_rest_leaves_the_head_out_and_spoils_no_later_draft(name, prompt, drafts, same):
+    model, page, params = shared_model("tiny"), prompt(66), GREEDY
+    llm = fixed(model, name, adaptive_drafts=True)
+    pace = llm._engine._pace
+    pace._credit = 0
+    caches = [llm.context.caches[layer.layer_number] for layer in model.draft_head(name).attentions()]
+    pace.decide([0], [1], False)
+    stream = llm.stream([page], params)
+    tokens = next(stream).token_ids
+    prefilled = [tensor.clone() for cache in caches for tensor in cache.tensors()]
+    tokens += [token for delta in stream for token in delta.token_ids]
+    for before, after in zip(prefilled, (tensor for cache in caches for tensor in cache.tensors()), strict=True):
+        assert torch.equal(before.view(torch.uint8), after.view(torch.uint8))
+    assert tokens == fixed(model).generate([page], params)[0].token_ids and llm.stats.drafted_tokens == 0
+
+    pace._rest, pace.width, pace.due = 0, 1 + COUNT, lambda samples: False
+    drafts.clear()
+    done = llm.generate([page], SAMPLED)
+    same(done, fixed(model).generate([page], SAMPLED))
+    assert done[0].cached_tokens == 64
+    check_against_whole_sequences(drafts, model, name, 1, done, [SAMPLED])
+
+
 def test_rows_go_to_the_drafts_that_are_likeliest_to_be_accepted(device):
     confidences = torch.tensor([[0.9, 0.9, 0.9], [0.5, 1, 1], [0.75, 0.1, 1], [math.nan, 1, 1]], device=device)
     plan = torch.tensor([[slot, 0, 2] for slot in (1, 0, 3, 2, -1)], dtype=torch.int32, device=device)

@@ -7,20 +7,20 @@ import pytest
 
 from megatron_gdp import SamplingParams
 from megatron_gdp.inference import engine
-from megatron_gdp.inference.pace import Cost, HostCost, Pace, widths
+from megatron_gdp.inference.pace import REST, Cost, HostCost, Pace, widths
 
 # A model that is bound by its weights up to some hundred rows, with a drafter that costs a tenth of it for each draft.
 COSTS = {width: Cost(1000 + 100 * (width - 1), 2 + 4 * width) for width in widths(8)}
 
 
-def new_pace(costs=COSTS, host=None, slots=256):
-    return Pace(costs, host or HostCost(), slots)
+def new_pace(costs=COSTS, host=None, slots=256, head=False):
+    return Pace(costs, host or HostCost(), slots, head)
 
 
 def step(pace, rng, slots, acceptance, left=None):
     """The step's width, and the tokens of each sample. `acceptance` broadcasts to [samples, depths]."""
     if pace.due(len(slots)):
-        pace.decide(slots, left)
+        pace.decide(slots, [100] * len(slots) if left is None else left, left is None)
     emitted = 1 + (rng.random((len(slots), 7)) < acceptance)[:, : pace.width - 1].cumprod(1).sum(1)
     pace.observe(slots, pace.width - 1, emitted)
     return pace.width, emitted
@@ -92,11 +92,42 @@ def test_a_new_sample_inherits_nothing_from_its_slot():
     def next_width(forgotten):
         pace, acceptance = new_pace(), np.array([0] + [0.9] * 31)
         run(pace, 32, acceptance[:, None], 50)
-        pace.forget(forgotten)
-        pace.decide([0], None)
+        pace.admit(forgotten, 100)
+        pace.decide([0], [100], True)
         return pace.width
 
     assert next_width(forgotten=0) == 8 and next_width(forgotten=1) <= 2
+
+
+@pytest.mark.parametrize("samples", [1, 32])
+def test_a_useless_head_rests_and_drafts_again_only_for_samples_that_it_has_followed(samples):
+    pace = new_pace(head=True)
+    run(pace, samples, 0, 400)
+    assert pace.resting
+    assert set(run(pace, samples, 1, 2 * REST)[0]) == {1} and not pace.resting
+    for slot in range(1, samples):
+        pace.admit(slot, 100)
+    assert set(run(pace, samples, 1, 50)[0]) == {1}
+    pace.admit(0, 100)
+    assert run(pace, samples, 1, 50)[0][-1] == 8
+
+
+@pytest.mark.parametrize(("acceptance", "then_wrong"), [(0.3, 0), (0.9, 300)])
+def test_neither_a_weak_head_nor_a_hard_passage_ends_in_a_rest(acceptance, then_wrong):
+    pace, rng = new_pace(head=True), np.random.default_rng(0)
+    for chance in [acceptance] * 1000 + [0] * then_wrong:
+        step(pace, rng, [0], chance)
+        assert not pace.resting
+
+
+def test_a_long_request_keeps_the_head_awake():
+    pace, rng = new_pace(head=True), np.random.default_rng(0)
+    for left, resting in ((REST + 1, False), (REST, True)):
+        for _ in range(50):
+            step(pace, rng, np.arange(32), 0, [left] + [10] * 31)
+        assert pace.resting == resting
+    pace.admit(32, REST + 1)
+    assert not pace.resting
 
 
 def test_load_alone_narrows_it():
