@@ -5,10 +5,12 @@ import dataclasses
 import difflib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 from tyro import _errors as errors  # not public, which is why tyro's version is pinned
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 KINDS = {"INT": "an integer", "FLOAT": "a number", "STR": "a text", "PATH": "a path"}
 
@@ -32,7 +34,8 @@ def _name(argument: Any) -> str:
 def _wanted(argument: Any) -> str:
     kinds = dict.fromkeys(re.findall(r"\w[\w-]*", argument.lowered.metavar))
     count = f"{argument.lowered.nargs} of " if argument.lowered.nargs not in (1, "*", "?") else ""
-    return count + " or ".join(KINDS.get(kind, kind) for kind in kinds if kind != "None")
+    *others, last = (KINDS.get(kind, kind) for kind in kinds if kind != "None")
+    return count + (f"{', '.join(others)} or {last}" if others else last)
 
 
 def _last_value(argument: Any, words: Sequence[str]) -> str:
@@ -64,17 +67,28 @@ def _complaint(event: errors.ParseErrorEvent, command: type | Mapping[str, type]
             return f"{_name(argument)} needs {_wanted(argument)} after it"
         case errors.InstantiationFailure(argument=None, message=message):
             return message
+        case errors.InstantiationFailure(argument=argument) if argument.is_positional():  # only _path refuses one
+            return f"{_name(argument).split()[0]} is ''; expected a path"
         case errors.InstantiationFailure(argument=argument) | errors.InvalidChoice(argument=argument):
             return f"{_name(argument)} is {_last_value(argument, words)!r}; expected {_wanted(argument)}"
     return "These flags do not go together"
 
 
-def one_line_errors(
-    command: type | Mapping[str, type], words: Sequence[str]
-) -> contextlib.AbstractContextManager[None]:
+def _path(words: list[str]) -> Path:
+    if not words[0]:  # as from an unset shell variable; Path would take it for the working folder
+        raise ValueError("the path is empty")
+    return Path(words[0])
+
+
+@contextlib.contextmanager
+def one_line_errors(command: type | Mapping[str, type], words: Sequence[str]) -> Iterator[None]:
     """Around tyro's parsing of `words` as a dataclass, or as one of several by name."""
 
     def complain(event: errors.ParseErrorEvent) -> None:
         raise ValueError(f"{_complaint(event, _follow(command, words), words)} (see --help)") from None
 
-    return errors.on_parse_error(complain)
+    registry = ConstructorRegistry()
+    path = PrimitiveConstructorSpec(1, "PATH", _path, lambda value: isinstance(value, Path), lambda value: [str(value)])
+    registry.primitive_rule(lambda field: path if field.type is Path else None)
+    with registry, errors.on_parse_error(complain):
+        yield

@@ -44,6 +44,8 @@ def json_text(value: object) -> str:
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} already exists and is not an empty folder; remove it or choose another")
+    if files := [parent for parent in folder.parents if parent.is_file()]:
+        raise ValueError(f"{folder} cannot be made, since {files[0]} is a file")
 
 
 def publish(staging: Path, target: Path) -> None:
@@ -60,8 +62,8 @@ def publish(staging: Path, target: Path) -> None:
 @contextlib.contextmanager
 def staged(folder: str | os.PathLike[str], texts: Mapping[str, str]) -> Iterator[Path]:
     """A hidden folder, the same on every rank, that gains `texts` and becomes `folder` if rank 0's block succeeds."""
+    check_unused(Path(folder))
     target = Path(folder).resolve()  # a rename cannot replace a link, or the name '.'
-    check_unused(target)
     with distributed():
         names = [f".{target.name}.{uuid.uuid4().hex[:8]}.partial"]
         dist.broadcast_object_list(names)

@@ -111,4 +111,4 @@ def read_weights(model: GDPModel, folder: Path) -> None:
 
 def _cause(error: CheckpointException) -> str:
     cause, _ = next(iter(error.failures.values()))
-    return str(cause).partition("\n")[0]
+    return str(cause).partition("\n")[0] or type(cause).__name__

@@ -49,7 +49,9 @@ def _words(name: str, value: yaml.Node, place: str) -> list[str]:
         raise ValueError(f"{place}: {name} has a nested value; expected {'a list of values' if several else 'one'}")
     if several:
         return [name, *(word for item in items for word in item.value.split())]
-    text = os.path.expanduser(value.value) if value.value.startswith("~/") else value.value
+    # JSON escapes some characters as two halves, which YAML leaves apart.
+    text = value.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    text = os.path.expanduser(text) if text.startswith("~/") else text
     if TYPES.get(name) not in (bool, bool | None):
         return [f"{name}={text}"]
     if (truth := yaml.SafeLoader.bool_values.get(text.lower())) is None:

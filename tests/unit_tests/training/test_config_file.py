@@ -5,11 +5,11 @@ import pytest
 
 from megatron_gdp.training.command import parse
 
-FLAGS = "--data é.txt --out run --steps 4 --lr 1e-3 --split 95,5 --eagle-taps 1 3 --sequence-parallel"
+FLAGS = "--data é📖.txt --out run --steps 4 --lr 1e-3 --split 95,5 --eagle-taps 1 3 --sequence-parallel"
 FLAGS += " --qk-layernorm False --hybrid-layer-pattern=-M*"
 YAML = """\
 # A comment
-data-path: é.txt
+data-path: é📖.txt
 out: run
 steps: 4  # and another
 lr: 1e-3
@@ -21,7 +21,7 @@ qk_layernorm: false
 hybrid-layer-pattern: "-M*"
 min_lr:
 """
-JSON = {"data": "é.txt", "out": "run", "steps": 4, "lr": 1e-3, "split": "95,5", "eagle_taps": [1, 3], "min_lr": None}
+JSON = {"data": "é📖.txt", "out": "run", "steps": 4, "lr": 1e-3, "split": "95,5", "eagle_taps": [1, 3], "min_lr": None}
 JSON |= {"sequence_parallel": True, "qk_layernorm": False, "hybrid_layer_pattern": "-M*"}
 
 
