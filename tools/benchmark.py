@@ -55,7 +55,7 @@ class Benchmark:
     """Hold the baseline's outputs only to a peer's tolerance."""
     out: Path | None = None
     """The result, rewritten after every size. Default: docs/performance.json, or runs/baseline.json."""
-    candidates: int = 12
+    candidates: int = 4
     """Most launch settings that each autotuned kernel of a peer may try."""
     warm_up_seconds: float = 1800.0
     """What has not been compiled by then is left out."""

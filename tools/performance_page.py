@@ -43,20 +43,22 @@ def libraries(cases: Iterable[Json]) -> str:
     return ", ".join(LIBRARIES.get(name, name) for name in dict.fromkeys(fastest))
 
 
-def duration(result: Json, memory: bool) -> str:
+def duration(result: Json, case: str) -> str:
     if "error" in result:
         return "not run" if result["error"].startswith("not ") else "failed"
     us, rounds = result["us"], result["rounds_us"]
     time = f"{us:.1f} µs" if us < 1e3 else f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:.1f} s"
     spread = f" ±{(max(rounds) - min(rounds)) / 2 / result['median_us']:.0%}" if len(rounds) > 1 else ""
-    return time + spread + (f", {result['peak_mib'] / 1024:.2f} GiB" if memory else "")
+    if case.startswith("verify"):
+        return f"{time}{spread}, {result['state_mib']:.1f} MiB"
+    return time + spread + (f", {result['peak_mib'] / 1024:.2f} GiB" if "train" in case else "")
 
 
 def row(case: Json, size: Json) -> list[str]:
-    results, memory, floor = size["results"], "train" in case["case"], size.get("floor")
+    results, floor = size["results"], size.get("floor")
     peer = min(size["speedups"], key=lambda name: results[name].get("us", 0))  # one that failed comes first
     share = f"{floor['share']:.0%} of {floor['bound']}" if floor else ""
-    times = [duration(results[OURS], memory), peer, duration(results[peer], memory)]
+    times = [duration(results[OURS], case["case"]), peer, duration(results[peer], case["case"])]
     return [f"`{case['case']}`", size["size"], *times, marked(size["speedup"]), share]
 
 
@@ -142,6 +144,8 @@ def main(results: Path = ROOT / "docs/performance.json", root: Path = ROOT) -> N
 
     try:
         document = json.loads(results.read_text())
+        if "ceilings" not in document:
+            raise ValueError(f"--results {results} has no ceilings; expected what today's tools/benchmark.py writes")
         if document["baseline"] is not None:
             raise ValueError(f"--results {results} compares two commits; expected a run against the peers")
         texts = {"README.md": readme((root / "README.md").read_text(encoding="utf-8"), document)}

@@ -27,5 +27,4 @@ class Trial:
     whole_model: bool = False
     transformer_engine: bool = False
     warm_arguments: tuple[Any, ...] = ()  # less work on the same kernels
-    niceness: int = 0  # of a process that begins with this trial
     package: str | None = None  # the folder of another commit's megatron_gdp

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .sizes import HIDDEN, TAPS, VOCAB, Shape, Step
+from .timing import Subject, replayed
 
 DEVICE = torch.device("cuda", 0)
 H, G, K, V, M = Shape()
@@ -79,7 +80,7 @@ class StepLayers:
         nbytes = 4 * step.requests * step.shape.state + whole * 2 * HIDDEN * (sum(widths) + widths[0])
         # Several, so that the gap between replays is shared, unless one takes long enough.
         count = max(copies(nbytes), min(4, copies(nbytes // 4))) if step.graph else 4
-        self.layers = [Layer.draw(rows, step.shape) for _ in range(count)]
+        self.work, self.layers = step, [Layer.draw(rows, step.shape) for _ in range(count)]
         self.slots, self._hidden = shuffled(step.requests), random(rows, HIDDEN)
         self._projections = [
             (random(sum(widths), HIDDEN) * HIDDEN**-0.5, random(HIDDEN, widths[0])) for _ in range(count * whole)
@@ -98,6 +99,12 @@ class StepLayers:
             else:
                 output = core(index, layer)
         return output
+
+    def timed(self, run: Callable[[], Tensor], state_bytes: int) -> Subject:
+        """One layer of `run`, whose layers together keep `state_bytes` between steps."""
+        subject = replayed(run, len(self.layers), self.work.graph)
+        subject.facts["state_mib"] = state_bytes / len(self.layers) / self.work.requests / 2**20
+        return subject
 
 
 def recurrence_inputs(sequences: int, tokens: int, key_heads: int) -> list[Tensor]:

@@ -84,9 +84,8 @@ def _start_up() -> Iterator[Trial]:
 
 
 def _group(name: str, trials: Iterable[Trial]) -> Iterator[Trial]:
-    """These take less of the machine, and yield it to the core cases."""
-    for trial in trials:
-        yield replace(trial, group=name, candidates=trial.candidates or 4, rounds=trial.rounds // 2 + 1, niceness=10)
+    """These get fewer rounds than the core cases."""
+    return (replace(trial, group=name, rounds=trial.rounds // 2 + 1) for trial in trials)
 
 
 TRIALS = [

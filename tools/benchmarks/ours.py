@@ -58,7 +58,7 @@ def step(work: Step) -> Subject:
     def core(index: int, layer: Layer) -> Tensor:
         return mixer_core(*layer.tensors(), shape, OPTIONS, *states[index])
 
-    return replayed(lambda: stack.run(core, linear), count, work.graph)
+    return stack.timed(lambda: stack.run(core, linear), count * states[0][1].nbytes)
 
 
 @torch.inference_mode()

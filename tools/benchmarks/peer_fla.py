@@ -28,7 +28,7 @@ def decode(work: Step) -> Subject:
             states[index] = state
         return output[:, -1]
 
-    return chain.subject(recur)
+    return chain.subject(recur, sum(state.nbytes for state in states))
 
 
 def _recur(layer: Layer, batch: int, packed: dict[str, Tensor], final_state: bool) -> tuple[Tensor, Tensor]:

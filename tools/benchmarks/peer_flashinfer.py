@@ -30,7 +30,7 @@ def step(work: Step, interleaved: bool) -> Subject:
         )  # fmt: skip
         return output
 
-    return chain.subject(recur)
+    return chain.subject(recur, sum(pool.nbytes for pool in pools))
 
 
 @torch.inference_mode()

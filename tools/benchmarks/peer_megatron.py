@@ -46,7 +46,7 @@ class StepChain(StepLayers):
 
     def __init__(self, work: Step) -> None:
         super().__init__(work)
-        self.work, self.rolled_back = work, []
+        self.rolled_back: list[SlotStates] = []
         if work.scope == "recurrence":
             for layer in self.layers:  # ours applies it even without a convolution
                 F.silu(layer.split(1)[1], inplace=True)
@@ -65,8 +65,11 @@ class StepChain(StepLayers):
             x = causal_conv1d_update(x, window, layer.conv_weight.squeeze(1), None, "silu", self.slots, snapshots)
         return _prepare(gdp.gdp_decode_prepare if interleaved else gdp.gdp_prefill_prepare, layer, x, gates)
 
-    def subject(self, recur: Callable[[int, Layer], Tensor]) -> Subject:
-        """The last layer, whose output is compared, first gets the history that ours has."""
+    def subject(self, recur: Callable[[int, Layer], Tensor], own_bytes: int = 0) -> Subject:
+        """The last layer, whose output is compared, first gets the history that ours has.
+
+        `own_bytes` are those of the states that `recur` keeps outside `slot_states`.
+        """
 
         def roll_back() -> None:
             for states in self.rolled_back:
@@ -80,7 +83,8 @@ class StepChain(StepLayers):
         for _ in range(HISTORY // self.work.accepted):
             recur(len(self.layers) - 1, self.layers[-1])
             roll_back()
-        return replayed(run, len(self.layers), self.work.graph)
+        kept = (x for states in self.rolled_back for x in (states.current, states.snapshots) if x is not None)
+        return self.timed(run, own_bytes + sum(x.nbytes for x in kept))
 
 
 @torch.inference_mode()  # also what turns Megatron's dependent launches on

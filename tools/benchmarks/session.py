@@ -1,5 +1,6 @@
 """Drive the worker processes: warm every trial up, then time the contenders of one size in alternation."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -22,11 +23,7 @@ MEMORY_WAIT = 3.0
 
 class Session:
     def __init__(self, trials: Sequence[Trial], candidates: int) -> None:
-        first = {trial.process: trial for trial in reversed(trials)}
-        self._workers = {
-            process: Worker(partial(obey, candidates=candidates, niceness=trial.niceness), NO_LIMIT)
-            for process, trial in first.items()
-        }
+        self._workers = {trial.process: Worker(partial(obey, candidates=candidates), NO_LIMIT) for trial in trials}
         self._ended: set[str] = set()  # processes that would have to start again
 
     def ask(self, trial: Trial, stage: Stage, seconds: float) -> Measurement:
@@ -44,7 +41,7 @@ class Session:
         return {"error": f"stopped after {seconds:.0f} s" if time.monotonic() - start >= seconds else result.reason}
 
     def warm_up(self, trials: Sequence[Trial], seconds: float) -> Results:
-        """Run everything once, all processes at a time, to compile it. Returns the trials that failed or were late."""
+        """Run everything once to compile it, a process on each core. Returns the trials that failed or were late."""
         start, failed = time.monotonic(), {}
 
         def warm(process: str) -> None:
@@ -59,7 +56,7 @@ class Session:
                     failed[trial] = result
             print(f"{time.monotonic() - start:4.0f} s: warmed {process}", flush=True)
 
-        with ThreadPoolExecutor(len(self._workers)) as threads:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             list(threads.map(warm, self._workers))
         return failed
 

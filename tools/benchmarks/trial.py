@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -82,15 +81,13 @@ def _obey(order: Order, candidates: int) -> Measurement:
     if stage == "prepare":
         return _prepare(trial, trial.arguments, candidates)
     if stage == "warm":
-        _prepare(trial, trial.warm_arguments or trial.arguments, candidates)
-        _held[trial].subject.round(0)
-        return _finish(trial)
+        facts = _prepare(trial, trial.warm_arguments or trial.arguments, candidates)
+        return facts | {"us": _held[trial].subject.round(0)} | _finish(trial)
     return _finish(trial) if stage == "finish" else {"us": _held[trial].subject.round(stage)}
 
 
-def obey(order: Order, candidates: int, niceness: int) -> tuple[Measurement | Lost, bool]:
+def obey(order: Order, candidates: int) -> tuple[Measurement | Lost, bool]:
     """What the stage found or an error, and whether this process can go on."""
-    os.nice(max(niceness - os.nice(0), 0))
     try:
         with _surroundings(order.trial):
             result = _obey(order, candidates)

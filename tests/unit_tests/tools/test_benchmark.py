@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import performance_page
 import pytest
+import triton
 from benchmarks import floors, session, sizes
 from benchmarks.agreement import agreement
 from benchmarks.baseline import against, check_out
 from benchmarks.cases import TRIALS, select
 from benchmarks.results import ROOT, Record, compare
 from benchmarks.timing import summarize
+from benchmarks.tuning import likeliest
 
 from megatron_gdp.determinism.workers import Lost
 from megatron_gdp.models import preset
@@ -155,3 +157,9 @@ def test_one_command_writes_the_page_the_chart_and_the_readmes_table(tmp_path):
     assert text.startswith("before\n<!-- speed -->\n![") and text.endswith("| 2.00× |\n<!-- /speed -->\nafter")
     assert "stale" not in text and "2.00×" in path.with_suffix(".svg").read_text()
     assert "`prefill`" in path.with_suffix(".md").read_text()
+
+
+def test_a_peer_tries_the_launch_settings_that_have_won_before_any_other():
+    configs = [triton.Config({"BK": tile}, warps) for tile in (32, 64, 128) for warps in (2, 4, 8)]
+    tried = likeliest("chunk_scaled_dot_kkt_fwd_kernel", configs, 3)
+    assert [(config.kwargs["BK"], config.num_warps) for config in tried] == [(64, 2), (128, 2), (32, 4)]
