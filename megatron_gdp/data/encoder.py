@@ -31,7 +31,11 @@ def open_tokenizer(options: TextOptions) -> Tokenizer:
     if options.tokenizer_model is None:
         require("eos_token", options.eos_token, options.eos_token is None, "--tokenizer-model with it")
         return ByteTokenizer()
-    return HuggingFaceTokenizer.load(options.tokenizer_model, options.eos_token)
+    tokenizer = HuggingFaceTokenizer.load(options.tokenizer_model, options.eos_token)
+    if tokenizer.eos_token is None and len(tokenizer.eos_ids) == 1:  # GPT-2 names it only in generation_config.json
+        end = tokenizer.backend.id_to_token(*tokenizer.eos_ids)
+        return HuggingFaceTokenizer(tokenizer.definition, end, tokenizer.companions)
+    return tokenizer
 
 
 def vocabulary(tokenizer: Tokenizer) -> dict[str, int] | None:

@@ -156,6 +156,14 @@ def test_a_long_document_is_several_sequences_with_one_end(monkeypatch, name):
     assert IndexedDataset("out/tokens").document_indices.tolist() == [0, 4]
 
 
+@pytest.mark.parametrize(("ends", "last"), [(1, [1]), ([0, 1], []), (9999, [])])
+def test_the_only_end_of_generation_also_ends_documents(ends, last):
+    Path("a.jsonl").write_text('{"text": "ab a"}')
+    Path("tokenizer.json").write_bytes(TOKENIZER.read_bytes())
+    Path("generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    assert prepare("a.jsonl", "--tokenizer-model=tokenizer.json") == [[8, 6, *last]]
+
+
 def test_input_is_read_only_a_few_blocks_ahead():
     pieces = iter([Piece("a" * encoder.BLOCK_CHARACTERS, True)] * 100)
     next(encoder.encode_documents(pieces, ByteTokenizer(), workers=2))
