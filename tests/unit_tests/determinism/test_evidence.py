@@ -64,7 +64,8 @@ def test_the_hashes_are_the_same_in_another_process_and_triton_mode():
     kernels = [entry for entry in manifest.entries().values() if entry.kind == "kernel"]
     assert printed.decode().split() == [each(entry) for entry in kernels for each in (source_hash, cases_hash)]
     # Some entries only give another's code other cases.
-    assert len(set(map(source_hash, kernels))) == len({(*one.kernels, one.run, one.reference) for one in kernels})
+    code = {(*map(id, one.kernels), one.run, one.reference) for one in kernels}  # a Gluon kernel may not be hashable
+    assert len(set(map(source_hash, kernels))) == len(code)
 
 
 def test_evidence_grows_check_by_check_and_goes_stale(user_manifest, machine, capsys):
