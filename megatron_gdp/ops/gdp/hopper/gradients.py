@@ -11,12 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
+    mma_v2,
     tma,
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...arithmetic.launch import launch, prefetch
+from ...arithmetic.launch import launch
 from ...segments.kernel import load_span
 from .. import block, chunk, layout
 from ..block import MARKS
@@ -26,7 +27,8 @@ from . import group
 from .group import across, add_product, down, product, result
 
 STAGES = gl.constexpr(2)
-LOADED, PAIRED, FREED, BLOCK_LOADED, BLOCK_FREED = map(gl.constexpr, range(5))
+LOADED, PAIRED, DONE, FREED, BLOCK_LOADED, BLOCK_DONE, BLOCK_FREED = map(gl.constexpr, range(7))
+SLICE = gl.constexpr(16)
 
 
 @gluon.jit
@@ -36,31 +38,49 @@ def next_span(blocks: gl.tensor, job: gl.tensor, jobs: gl.tensor, S: gl.constexp
 
 
 @gluon.jit
-def inputs_at(
-    q: gl.tensor,
-    k: gl.tensor,
-    queries: gl.shared_memory_descriptor,
-    keys: gl.shared_memory_descriptor,
-    start: gl.tensor,
+def move(
+    x: gl.tensor,
+    tile: gl.shared_memory_descriptor,
     count: gl.tensor,
-    member: gl.tensor,
     S: gl.constexpr,
-) -> gl.tuple:
-    """Pointers and masks of the group's queries and keys, or of their gradients."""
-    token, key = group.wide_axes(queries)
-    rows, live, _ = block.place_of(group.wide_axes(keys)[0], count, S)
-    q += (start * S.groups + member) * S.key_dim
-    k += (start * S.householder * S.groups + member) * S.key_dim
-    return (q + (token * (S.groups * S.key_dim) + key), token < count), (
-        k + (rows * (S.groups * S.key_dim) + key),
-        live,
-    )
+    KEYS: gl.constexpr,
+    OUT: gl.constexpr,
+) -> None:
+    """Start fetching the block's queries or KEYS from `x`, or store their gradients OUT to it."""
+    ROWS: gl.constexpr = tile.shape[0]
+    for first in gl.static_range(0, ROWS, SLICE):
+        part = tile.slice(first, SLICE)
+        row, key = group.wide_axes(part)
+        row, live = row + first, row + first < count
+        if KEYS:
+            row, live, _ = block.place_of(row, count, S)
+        if OUT:
+            gl.store(x + (row * (S.groups * S.key_dim) + key), part.load(key.type.layout), live)
+        else:
+            async_copy.async_copy_global_to_shared(part, x + (row * (S.groups * S.key_dim) + key), live)
 
 
 @gluon.jit
-def prefetch_tile(x: gl.tensor, index: gl.tensor, SIZE: gl.constexpr) -> None:
-    warp = gl.arange(0, 4, gl.SliceLayout(1, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
-    prefetch(x + index.to(gl.int64) * SIZE + warp * (SIZE // 4), SIZE // 4)
+def move_both(
+    q: gl.tensor,
+    k: gl.tensor,
+    shared: gl.tuple,
+    turn: gl.tensor,
+    span: gl.tuple,
+    job: gl.tensor,
+    S: gl.constexpr,
+    OUT: gl.constexpr,
+) -> None:
+    start, count = span
+    move(q + (start * S.groups + job % S.groups) * S.key_dim, shared[0].index(turn % 2), count, S, False, OUT)
+    move(
+        k + (start * S.householder * S.groups + job % S.groups) * S.key_dim,
+        shared[1].index(turn % 2),
+        count,
+        S,
+        True,
+        OUT,
+    )
 
 
 @gluon.jit
@@ -69,13 +89,11 @@ def fetch(
     q: gl.tensor,
     k: gl.tensor,
     sources: gl.tuple,
-    ahead: gl.tuple,
     stages: gl.tuple,
     shared: gl.tuple,
     signals: gl.tuple,
     block_count: gl.tensor,
     S: gl.constexpr,
-    AHEAD: gl.constexpr,
 ) -> None:
     BYTES: gl.constexpr = (4 * (stages[0].numel + stages[2].numel + stages[5].numel) + 2 * stages[4].numel) // STAGES
     jobs, turn = block_count * S.groups, 0
@@ -84,21 +102,13 @@ def fetch(
         start, count = following
         following = next_span(blocks, job + gl.num_programs(0), jobs, S)
         if count > 0:
-            queries, keys = shared[0].index(turn % 2), shared[1].index(turn % 2)
-            query_place, key_place = inputs_at(q, k, queries, keys, start, count, job % S.groups, S)
             group.wait(signals[BLOCK_FREED], turn - 2)
-            async_copy.async_copy_global_to_shared(queries, query_place[0], query_place[1])
-            async_copy.async_copy_global_to_shared(keys, key_place[0], key_place[1])
+            move_both(q, k, shared, turn, (start, count), job, S, False)
             async_copy.mbarrier_arrive(signals[BLOCK_LOADED].index(turn % 2))
-            gl.thread_barrier()
-            mbarrier.arrive(signals[BLOCK_LOADED].index(turn % 2))
+            group.release(signals[BLOCK_LOADED], turn)
             for member in range(S.group_heads):
                 head, piece = job % S.groups * S.group_heads + member, turn * S.group_heads + member
                 at, stage = head * block_count + job // S.groups, piece % STAGES
-                if AHEAD:
-                    # Two stages do not cover the memory's latency, so the wait for a free one is spent on the L2 cache.
-                    for source in gl.static_range(4):
-                        prefetch_tile(ahead[source], at, stages[source].numel // STAGES)
                 loaded = signals[LOADED].index(stage)
                 group.wait(signals[FREED], piece - STAGES)
                 mbarrier.expect(loaded, BYTES)
@@ -190,24 +200,22 @@ def pairs(
                     * chunk.fade_between(later, (down(high, TOKENS), down(low, TOKENS)))
                     * (down(beta, TOKENS) * scale)
                 )
-                scores = gl.where(row_token <= gl.where(token < count, token, -1), scores, 0.0)
+                scores = gl.where((token < count) & (row_token <= token), scores, 0.0)
                 score_sum += scores
                 by_writer = product((scores * query_products).to(gl.bfloat16), masks[1])
                 if member == S.group_heads - 1:
                     shared[2].index(turn % 2).store(link_sum.to(dtype))
                     shared[3].index(turn % 2).store(score_sum.to(dtype))
+                    fence_async_shared()
                 readers, writers = warpgroup_mma_wait(0, [by_reader, by_writer])
-                stages[6].index(stage).store(gl.where(row_token < token, writers, readers).to(gl.bfloat16))
-                group.signal(signals[PAIRED], piece)
+                stages[6].index(stage).store(gl.where(token <= row_token, readers, writers).to(gl.bfloat16))
+                group.release(signals[PAIRED], piece)
             turn += 1
 
 
 @gluon.jit
 def states(
     blocks: gl.tensor,
-    q_grad: gl.tensor,
-    k_grad: gl.tensor,
-    g_grad: gl.tensor,
     stages: gl.tuple,
     shared: gl.tuple,
     masks: gl.tuple,
@@ -221,12 +229,10 @@ def states(
     TOKENS: gl.constexpr = result(T)
     dtype: gl.constexpr = stages[0].dtype
     asks = gl.allocate_shared_memory(dtype, (VALUE_TILE, T), group.swizzled(T))
-    shares = gl.allocate_shared_memory(gl.bfloat16, (BLOCK_ROWS, T), group.swizzled(T))
-    ones = gl.full((64, BLOCK_ROWS), 1.0, gl.float32, ROWS).to(gl.bfloat16)
     jobs, turn = block_count * S.groups, 0
     following = next_span(blocks, gl.program_id(0), jobs, S)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        start, count = following
+        count = following[1]
         following = next_span(blocks, job + gl.num_programs(0), jobs, S)
         if count > 0:
             queries, keys = shared[0].index(turn % 2), shared[1].index(turn % 2)
@@ -234,7 +240,7 @@ def states(
             fence_async_shared()
             key_sum, query_sum = gl.zeros((BLOCK_ROWS, K), gl.float32, result(K)), gl.zeros((K, T), gl.float32, TOKENS)
             for member in range(S.group_heads):
-                head, piece = job % S.groups * S.group_heads + member, turn * S.group_heads + member
+                piece = turn * S.group_heads + member
                 stage = piece % STAGES
                 state, state_grad = stages[0].index(stage), stages[1].index(stage)
                 group.wait(signals[LOADED], piece)
@@ -259,23 +265,20 @@ def states(
                 read = scaled.to(dtype)
                 reaches = product(keys, state_grad.permute((1, 0)))
                 by_reader, summed = product(reached, masks[2]), add_product(read, state, key_sum)
-                scaled = stages[2].index(stage).load(ROWS).to(gl.float32) * down(mark(stages, stage, block.WRITE), ROWS)
                 reached, channels, query_sum, readers, key_sum = warpgroup_mma_wait(
                     0, [reaches, by_channel, asked, by_reader, summed]
                 )
+                scaled = stages[2].index(stage).load(ROWS).to(gl.float32) * down(mark(stages, stage, block.WRITE), ROWS)
                 by_writer = product((scaled * reached).to(gl.bfloat16), masks[2])
                 summed = add_product(scaled.to(dtype), state_grad, key_sum)
                 writers = warpgroup_mma_wait(1, [by_writer])
                 row_token = block.place_of(row, count, S)[2]
-                shares.store((gl.where(row_token < token, writers, readers) + channels).to(gl.bfloat16))
-                group.publish()
-                group.wait(signals[PAIRED], piece)
-                decays = add_product(ones, shares, product(ones, stages[6].index(stage)))
-                key_sum, decay = warpgroup_mma_wait(0, [summed, decays])
-                group.release(signals[FREED], piece)
-                gl.store(
-                    g_grad + start * S.heads + head + token * S.heads + row * 0, decay, (row == 0) & (token < count)
+                stages[7].index(stage).store(
+                    (gl.where(token <= row_token, readers, writers) + channels).to(gl.bfloat16)
                 )
+                key_sum = warpgroup_mma_wait(0, [summed])
+                group.wait(signals[PAIRED], piece)
+                group.release(signals[DONE], piece)
             links, scores = shared[2].index(turn % 2), shared[3].index(turn % 2)
             summed = add_product(
                 scores, queries, add_product(links.permute((1, 0)), keys, add_product(links, keys, key_sum))
@@ -284,11 +287,45 @@ def states(
             gl.thread_barrier()
             keys.store(key_sum.to(dtype))
             queries.permute((1, 0)).store(query_sum.to(dtype))
-            query_place, key_place = inputs_at(q_grad, k_grad, queries, keys, start, count, job % S.groups, S)
-            query_tile, key_tile = queries.load(query_place[0].type.layout), keys.load(key_place[0].type.layout)
+            group.release(signals[BLOCK_DONE], turn)
+            turn += 1
+
+
+@gluon.jit
+def drain(
+    blocks: gl.tensor,
+    q_grad: gl.tensor,
+    k_grad: gl.tensor,
+    g_grad: gl.tensor,
+    stages: gl.tuple,
+    shared: gl.tuple,
+    signals: gl.tuple,
+    block_count: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    T: gl.constexpr = S.block_query_tile
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
+    ones = gl.full((16, BLOCK_ROWS), 1.0, gl.float32, gl.DotOperandLayout(0, SUMS, 2)).to(gl.bfloat16)
+    row, token = group.axes(16, T, SUMS)
+    jobs, turn = block_count * S.groups, 0
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        start, count = next_span(blocks, job, jobs, S)
+        if count > 0:
+            for member in range(S.group_heads):
+                head, piece = job % S.groups * S.group_heads + member, turn * S.group_heads + member
+                group.wait(signals[DONE], piece)
+                total = gl.zeros((16, T), gl.float32, SUMS)
+                for side in gl.static_range(6, 8):
+                    total = mma_v2(
+                        ones, stages[side].index(piece % STAGES).load(gl.DotOperandLayout(1, SUMS, 2)), total
+                    )
+                group.release(signals[FREED], piece)
+                gl.store(
+                    g_grad + start * S.heads + head + (token * S.heads + row * 0), total, (row == 0) & (token < count)
+                )
+            group.wait(signals[BLOCK_DONE], turn)
+            move_both(q_grad, k_grad, shared, turn, (start, count), job, S, True)
             group.release(signals[BLOCK_FREED], turn)
-            gl.store(query_place[0], query_tile, query_place[1])
-            gl.store(key_place[0], key_tile, key_place[1])
             turn += 1
 
 
@@ -304,7 +341,6 @@ def group_gradients_kernel(
     blocks: gl.tensor,
     q: gl.tensor,
     k: gl.tensor,
-    saved: gl.tuple,
     saved_states: tma.tensor_descriptor,
     state_grads: tma.tensor_descriptor,
     residuals: tma.tensor_descriptor,
@@ -315,7 +351,6 @@ def group_gradients_kernel(
     block_count: gl.tensor,
     scale: gl.tensor,
     S: gl.constexpr,
-    AHEAD: gl.constexpr,
 ) -> None:
     T: gl.constexpr = S.block_query_tile
     K: gl.constexpr = S.key_dim
@@ -329,6 +364,7 @@ def group_gradients_kernel(
         group.tiles(STAGES, T, VALUE_TILE, dtype),
         gl.allocate_shared_memory(gl.float32, (STAGES * MARKS, BLOCK_ROWS), group.VECTOR),
         group.tiles(STAGES, BLOCK_ROWS, T, gl.bfloat16),  # the pairs' shares of g's gradient
+        group.tiles(STAGES, BLOCK_ROWS, T, gl.bfloat16),  # and the states'
     )
     # Queries, keys, and the gradients of k.k and k.q.
     shared = (
@@ -340,23 +376,18 @@ def group_gradients_kernel(
     row, token = group.axes(BLOCK_ROWS, T, group.wide(T, 16, 4))
     later = group.axes(T, T, group.wide(T, 16, 4))[0]
     masks = indicator(block.place_of(row, 0, S)[2] < token), indicator(later >= token), indicator(row + token >= 0)
-    signals = (
-        group.barriers(STAGES),
-        group.barriers(STAGES),
-        group.barriers(STAGES),
-        group.barriers(2),
-        group.barriers(2),
-    )
+    signals = [group.barriers(2) for _ in (LOADED, PAIRED, DONE, FREED, BLOCK_LOADED, BLOCK_DONE, BLOCK_FREED)]
     group.publish()
     q_grad, k_grad, v_grad, g_grad, beta_grad = grads
     gl.warp_specialize(
         [
-            (states, (blocks, q_grad, k_grad, g_grad, stages, shared, masks, signals, block_count, S)),
+            (states, (blocks, stages, shared, masks, signals, block_count, S)),
             (pairs, (blocks, v_grad, beta_grad, stages, shared, masks, signals, block_count, scale, S)),
-            (fetch, (blocks, q, k, sources, saved, stages, shared, signals, block_count, S, AHEAD)),
+            (drain, (blocks, q_grad, k_grad, g_grad, stages, shared, signals, block_count, S)),
+            (fetch, (blocks, q, k, sources, stages, shared, signals, block_count, S)),
         ],
-        [4, 4],
-        [216, 48],
+        [4, 2, 1],
+        [224, 48, 48],
     )
 
 
@@ -382,11 +413,10 @@ def gradients(
         TensorDescriptor.from_tensor(marks.flatten(), [layout.BLOCK_ROWS], group.VECTOR.value),
     )
     processors = torch.cuda.get_device_properties(blocks.device).multi_processor_count if blocks.is_cuda else 1
-    arguments = (blocks, stream.q, stream.k, kept, *sources, tuple(grads), len(blocks), scale, shape)
+    arguments = (blocks, stream.q, stream.k, *sources, tuple(grads), len(blocks), scale, shape)
     launch(
         group_gradients_kernel,
         (min(processors, len(blocks) * shape.groups),),
         *arguments,
         num_warps=4,
-        AHEAD=False,
     )
