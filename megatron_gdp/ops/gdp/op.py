@@ -66,7 +66,8 @@ def recurrence(tensors: list[Tensor], householder: int, precise: bool, scale: fl
     segments, q, k, v, g, beta, *initial = tensors
     shape = geometry(v.shape[1], q.shape[1], q.shape[2], v.shape[2], householder, precise)
     save = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    out, state = GatedDeltaProduct.apply(segments, shape, scale, final, save, *(initial or [None]), q, k, v, g, beta)
+    start = initial[0] if initial else None
+    out, state = GatedDeltaProduct.apply(segments, shape, scale, final, save, start, q, k, v, g, beta)
     return [out, state] if final else [out]
 
 

@@ -59,7 +59,7 @@ def warp_step(shape: Geometry, requests: int, paths: int) -> dict[str, Any]:
     """While the GPU has room, paths run side by side and several warps share a head, each mixing it for itself."""
     programs = requests * shape.heads * shape.value_tiles
     rounds = paths if programs <= 512 else 1
-    return {"num_warps": 1, "CHANNELS": 16 if programs <= 128 else 32 if programs <= 384 else 64, "ROUNDS": rounds}
+    return {"num_warps": 1, "CHANNELS": 16 if programs <= 256 else 32 if programs <= 512 else 64, "ROUNDS": rounds}
 
 
 def group_scan(shape: Geometry, programs: int) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`pair_gradients` and `state_gradients` as two warp groups of one kernel, so that their inputs are read once.
 
-A program stays on its multiprocessor and takes one block and group after another, while a third role fetches ahead.
+A program stays on its multiprocessor and takes one block and group after another, while other warps fetch and store.
 """
 
 import torch
@@ -51,7 +51,8 @@ def move(
     for first in gl.static_range(0, ROWS, SLICE):
         part = tile.slice(first, SLICE)
         row, key = group.wide_axes(part)
-        row, live = row + first, row + first < count
+        row += group.afresh(count * 0 + first)
+        live = row < count
         if KEYS:
             row, live, _ = block.place_of(row, count, S)
         if OUT:
@@ -387,7 +388,7 @@ def group_gradients_kernel(
             (fetch, (blocks, q, k, sources, stages, shared, signals, block_count, S)),
         ],
         [4, 2, 1],
-        [224, 48, 48],
+        [208, 48, 48],
     )
 
 

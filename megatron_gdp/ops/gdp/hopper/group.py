@@ -32,6 +32,12 @@ def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def afresh(x: gl.tensor) -> gl.tensor:
+    """x, hidden from the compiler, which would else keep all that follows from it across a loop, and spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
 def wide_axes(tile: gl.shared_memory_descriptor) -> gl.tuple:
     return axes(tile.shape[0], tile.shape[1], wide(tile.shape[1], tile.dtype.primitive_bitwidth, gl.num_warps()))
 

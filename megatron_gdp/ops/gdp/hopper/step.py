@@ -15,7 +15,7 @@ from .. import chunk, settings
 from ..layout import Geometry, Memory
 from ..replay import open_chunks, ring_row, stored
 from . import warp
-from .group import wide_axes
+from .group import afresh, wide_axes
 from .warp import ACROSS, DOWN, LANES, LEFT, RESULT, RIGHT
 
 SLICE = gl.constexpr(16)  # value channels
@@ -113,8 +113,7 @@ def replay(
     q, k, v, g, beta = inputs
     exact, rounded, carried = states
     position, drafts, end = step
-    # Else the compiler keeps a running offset for every row from chunk to chunk, and spills.
-    first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first], gl.int32, False, 1)
+    first = afresh(first)
     live, confirmed = gl.minimum(end - first, C), first + C <= drafts
     dtype: gl.constexpr = k.dtype.element_ty
     keys, queries, values = allocate(32, K, dtype), allocate(TOKENS, K, dtype), allocate(32, SLICE, dtype)
@@ -182,7 +181,7 @@ def warp_step_kernel(
     if slot < 0 or end == position:
         await_inputs()
         for token in range(end - position):
-            gl.store(out + token.to(gl.int64) * (S.heads * S.value_dim) + gl.arange(0, CHANNELS, LANES), 0.0)
+            gl.store(out + gl.cast(token, gl.int64) * (S.heads * S.value_dim) + gl.arange(0, CHANNELS, LANES), 0.0)
         return
     exact, rounded, k, v, g, beta = memory
     group, ring, within = head // S.group_heads, slot * RING, (head * S.value_dim + lowest) * S.key_dim
