@@ -4,11 +4,13 @@ The peers are megatron-core, fla-core, flashinfer-python and transformer-engine.
 tools/performance_page.py turns the result into a page.
 """
 
+import contextlib
 import itertools
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +21,6 @@ from benchmarks.cases import CEILINGS, select
 from benchmarks.entry import Trial
 from benchmarks.results import ROOT, Record, compare, environment, ratio
 from benchmarks.session import Results, Session
-
-
-def warm_up(session: Session, trials: list[Trial], seconds: float) -> Results:
-    """The last stage in which other work may use the machine."""
-    return session.warm_up(trials, seconds)
 
 
 def measure_ceilings(session: Session, seconds: float) -> dict[str, float]:
@@ -43,6 +40,16 @@ def report_failures(results: Results) -> None:
             print(f"FAILED {trial.case}, {trial.size}, {trial.contender}: {result['error']}", flush=True)
 
 
+def timed_sizes(session: Session, trials: list[Trial], seconds: float) -> Iterator[Results]:
+    sizes = [list(size) for _, size in itertools.groupby(trials, lambda trial: (trial.case, trial.size))]
+    start = time.monotonic()
+    for race in session.races(sizes, seconds):
+        first, times = next(iter(race)), (f"{trial.contender} {race[trial].get('us', 0):,.1f}" for trial in race)
+        print(f"{time.monotonic() - start:5.1f} s: {first.case}, {first.size}: {', '.join(times)} us", flush=True)
+        report_failures(race)
+        yield race
+
+
 @dataclass(frozen=True)
 class Benchmark:
     """Time this package beside its peers. Exits with 1 if any contender failed; the other results are kept."""
@@ -58,7 +65,7 @@ class Benchmark:
     candidates: int = 4
     """Most launch settings that each autotuned kernel of a peer may try."""
     warm_up_seconds: float = 1800.0
-    """What has not been compiled by then is left out."""
+    """For the core cases, and again for the others. What has not been compiled by then is left out."""
     timeout: float = 120.0
     """Seconds after which one contender at one size is stopped, once the warm-up is over."""
 
@@ -70,11 +77,7 @@ class Benchmark:
                 print(f"error: {error}", file=sys.stderr)
                 return 2
             os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TQDM_DISABLE="1")
-            session = Session([*CEILINGS, *trials], self.candidates)
-            try:
-                results = self._measure(session, trials)
-            finally:
-                session.stop()
+            results = self._measure(trials)
         for case in compare(results, {}):
             each = ", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())
             print(f"{case['case']:18}{ratio(case['speedup']):>10}   {each}")
@@ -93,21 +96,23 @@ class Benchmark:
             raise ValueError("there is no CUDA device; the benchmark times GPU kernels")
         return trials
 
-    def _measure(self, session: Session, trials: list[Trial]) -> Results:
+    def _measure(self, trials: list[Trial]) -> Results:
+        """The core cases have the machine to themselves, since the training step needs most of its memory."""
         out = self.out or ROOT / ("docs/performance.json" if self.baseline is None else "runs/baseline.json")
         record = Record(out, environment() | {"autotune_candidates": self.candidates, "baseline": self.baseline})
-        failed = warm_up(session, [*CEILINGS, *trials], self.warm_up_seconds)
-        report_failures(failed)
-        results = {trial: failed.get(trial, {"error": "not run"}) for trial in trials}
-        ready = (trial for trial in trials if trial not in failed)
-        sizes = [list(size) for _, size in itertools.groupby(ready, lambda trial: (trial.case, trial.size))]
-        start, ceilings = time.monotonic(), measure_ceilings(session, self.timeout)
-        for race in session.races(sizes, self.timeout):
-            results |= race
-            record.write(results, ceilings)
-            first, times = next(iter(race)), (f"{trial.contender} {race[trial].get('us', 0):,.1f}" for trial in race)
-            print(f"{time.monotonic() - start:5.1f} s: {first.case}, {first.size}: {', '.join(times)} us", flush=True)
-            report_failures(race)
+        results: Results = {}
+        ceilings: dict[str, float] = {}
+        for _, phase in itertools.groupby(trials, lambda trial: trial.group == "core"):
+            own = list(phase)
+            needed = own if ceilings else [*CEILINGS, *own]
+            with contextlib.closing(Session(needed, self.candidates)) as session:
+                failed = session.warm_up(needed, self.warm_up_seconds)
+                report_failures(failed)
+                results |= {trial: failed.get(trial, {"error": "not run"}) for trial in own}
+                ceilings = ceilings or measure_ceilings(session, self.timeout)
+                for race in timed_sizes(session, [trial for trial in own if trial not in failed], self.timeout):
+                    results |= race
+                    record.write(results, ceilings)
         return results
 
 

@@ -4,11 +4,10 @@ import functools
 import time
 
 from megatron_gdp import LLM, SamplingParams
-from megatron_gdp.models import build_model
 
 from . import serving
 from .inputs import prompts
-from .models import model_config
+from .models import model_config, our_model
 from .sizes import Engine, Load
 
 
@@ -17,7 +16,7 @@ def _llm(engine: Engine) -> LLM:
     config = model_config(engine.pattern)
     drafting = {"drafter": "mtp", "num_speculative_tokens": engine.drafts, "adaptive_drafts": False}
     return LLM(
-        build_model(config.with_drafter("mtp") if engine.drafts else config),
+        our_model(config.with_drafter("mtp") if engine.drafts else config),
         max_requests=engine.slots,
         max_tokens_per_step=engine.step_tokens,
         max_context=engine.context,

@@ -89,7 +89,7 @@ def _group(name: str, trials: Iterable[Trial]) -> Iterator[Trial]:
 
 
 TRIALS = [
+    *_start_up(),  # the longest warm-up begins first
     *_group("stages", _stages()),
     *_group("wide", [*_wide_steps(), *_wide_sequences(), *_without_graphs(), *_wide_engines()]),
-    *_start_up(),
 ]

@@ -61,7 +61,7 @@ def _model(pattern: str) -> HybridModel:
 
 
 def step(pattern: str) -> Subject:
-    model, (tokens, labels) = _model(pattern), rows()
+    earlier_bytes, model, (tokens, labels) = torch.cuda.memory_allocated(), _model(pattern), rows()
     buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     wrapped = DistributedDataParallel(model.config, buffers, model, pg_collection=groups())
     adam = OptimizerConfig(
@@ -89,4 +89,4 @@ def step(pattern: str) -> Subject:
         optimizer.step()
         return report["loss"].item() / labels.numel()
 
-    return stepped(train, model)
+    return stepped(train, model, earlier_bytes)

@@ -1,6 +1,7 @@
 """Drive the worker processes: warm every trial up, then time the contenders of one size in alternation."""
 
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from .trial import Order, Stage, obey
 type Results = dict[Trial, Measurement]
 
 NO_LIMIT = 1e6  # for a worker itself: each order has a limit of its own
-MEMORY_WAIT = 3.0
+OUT_OF_MEMORY, MEMORY_WAIT = re.compile("out of memory|ALLOC_FAILED"), 3.0
 
 
 class Session:
@@ -49,7 +50,7 @@ class Session:
                 result = {"error": "not warmed up in time"}
                 while (left := start + seconds - time.monotonic()) > 1:
                     result = self.ask(trial, "warm", left)
-                    if "out of memory" not in result.get("error", "") or len(self._workers) == 1:
+                    if not OUT_OF_MEMORY.search(result.get("error", "")) or len(self._workers) == 1:
                         break
                     time.sleep(MEMORY_WAIT)  # for the others to finish
                 if "error" in result:
@@ -95,6 +96,6 @@ class Session:
             left.remove(size)
             yield self.race(size, seconds)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for worker in self._workers.values():
             worker.stop()

@@ -10,14 +10,13 @@ from pathlib import Path
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from megatron_gdp.models import build_model
 from megatron_gdp.training.arguments import Arguments
 from megatron_gdp.training.batches import MicroBatch
 from megatron_gdp.training.ranks import join_job
 from megatron_gdp.training.trainer import Trainer
 
 from .inputs import offsets, prompts
-from .models import model_config
+from .models import model_config, our_model
 from .timing import Subject, sample
 
 ARGUMENTS = Arguments(data=Path(), out=Path(), steps=1000, preset="800m")
@@ -37,12 +36,15 @@ def rows() -> tuple[torch.Tensor, torch.Tensor]:
     return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
 
-def stepped(step: Callable[[], float], model: torch.nn.Module) -> Subject:
-    """`step` returns the loss. The first layer's gradient depends on all of the forward and the backward."""
+def stepped(step: Callable[[], float], model: torch.nn.Module, earlier_bytes: int) -> Subject:
+    """`step` returns the loss. The first layer's gradient depends on all of the forward and the backward.
+
+    `earlier_bytes` were allocated before the model, and are not counted.
+    """
     facts = {"loss": step(), "sample": sample(model.decoder.layers[0].mixer.out_proj.weight.main_grad), "graph": False}
     torch.cuda.reset_peak_memory_stats()
     step()
-    facts["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20
+    facts["peak_mib"] = (torch.cuda.max_memory_allocated() - earlier_bytes) / 2**20
 
     def timed(index: int) -> float:
         step()  # takes back the memory that the other contender has used meanwhile
@@ -58,8 +60,8 @@ def stepped(step: Callable[[], float], model: torch.nn.Module) -> Subject:
 
 
 def ours(pattern: str) -> Subject:
-    model = build_model(model_config(pattern), groups=groups())
+    earlier_bytes, model = torch.cuda.memory_allocated(), our_model(model_config(pattern), groups())
     trainer, (tokens, labels) = Trainer(model, ARGUMENTS, SCHEDULE), rows()
     starts = offsets((SCHEDULE.seq_length,) * len(tokens))
     batches = itertools.repeat(MicroBatch(tokens.view(1, -1), labels.view(1, -1), starts))
-    return stepped(lambda: trainer.step(batches).loss, model)
+    return stepped(lambda: trainer.step(batches).loss, model, earlier_bytes)
