@@ -10,9 +10,10 @@ import torch
 import transformer_engine.pytorch as te
 import tyro
 from benchmarks.inputs import copies, random
-from benchmarks.timing import Measurement, measure
+from benchmarks.timing import ROUNDS, Measurement, replayed, summarize
 from megatron.core.transformer.custom_layers.batch_invariant_kernels import set_batch_invariant_mode
 from performance_page import table
+from transformer_engine.pytorch.cpp_extensions import gemm
 
 from megatron_gdp.transformer_engine import batch_invariant_gemms
 
@@ -25,14 +26,21 @@ CONTENDERS = {
 
 
 @torch.no_grad()
-def trial(contender: str, layers: list[te.Linear], x: torch.Tensor) -> Measurement:
+def contest(layers: list[te.Linear], x: torch.Tensor) -> dict[str, Measurement]:
+    """The contenders take turns, since large products heat the GPU and slow whoever comes later."""
+
     def run() -> torch.Tensor:
         for layer in layers:
             y = layer(x)
         return y[:1]
 
-    with CONTENDERS[contender]():
-        return measure(run, len(layers))
+    subjects, workspaces = {}, []
+    for name, context in CONTENDERS.items():
+        with context():
+            subjects[name] = replayed(run, len(layers))
+            workspaces.append(gemm.get_cublas_workspace(x.device.index, False, False))  # Megatron would free it
+    rounds = [{name: subject.round(index) for name, subject in subjects.items()} for index in range(ROUNDS)]
+    return {name: summarize([times[name] for times in rounds]) | subjects[name].facts for name in subjects}
 
 
 def disagreement(result: Measurement, native: Measurement) -> float:
@@ -61,7 +69,7 @@ def main(
             layers = [te.Linear(k, n, bias=False, params_dtype=torch.bfloat16) for _ in range(count)]
             for size in rows:
                 x, case = random(size, k), f"{size}×{n}×{k}"
-                results[case] = found = {contender: trial(contender, layers, x) for contender in CONTENDERS}
+                results[case] = found = contest(layers, x)
                 if wrong := [name for name, result in found.items() if disagreement(result, found["native TE"]) > 0.01]:
                     raise RuntimeError(f"at {case}, {wrong} disagree with native TE")
                 ours, *peers = (result["us"] for result in found.values())
