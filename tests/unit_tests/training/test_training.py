@@ -21,7 +21,7 @@ HYBRID = dataclasses.replace(preset("tiny"), hybrid_layer_pattern="M-*-", qk_lay
 
 
 def test_a_run_learns_reports_and_saves(new_run, capsys, device):
-    run = new_run(40, "--lr", 0.005, "--eval-interval", 30, "--save-interval", 30)
+    run = new_run(40, "--lr", 0.005, "--eval-interval", 30, "--eval-iters", 14, "--save-interval", 30)
     assert run.train() == 0
     record = run.summary
     # Any change of rounding moves the validation loss of so short a run by about 0.05.
