@@ -11,13 +11,13 @@ from .drafters.learned import LearnedDrafter
 from .pace import Cost, HostCost, widths
 
 # Nominal rates of a data-centre GPU. They are constants, so that a workload takes the same steps on every run.
-LAUNCH = 2.5
+LAUNCH = 2.15
 BYTES = 3e6  # read in a microsecond
 PRODUCTS = 2e8  # multiplied and added in a microsecond
-ROW = 0.004  # what a row adds to a launch, apart from products
+ROW = 0.005  # what a row adds to a launch, apart from products
 LAUNCHES_PER_LINEAR = 2.5
 WIDE_STEP = 1.04  # the step kernels are slower for several tokens than for one
-HOST = HostCost(60, 4, 2)
+HOST = HostCost(75, 4.5, 2)
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
@@ -48,7 +48,7 @@ def _drafting(drafter: LearnedDrafter, width: int) -> list[Cost]:
 
 def step_costs(model: GDPModel, context: DynamicInferenceContext, learned: LearnedDrafter | None) -> dict[int, Cost]:
     target = [*_weights(model.decoder), model.output_weight]
-    state = Cost(0, sum(tensor[0].nbytes for tensor in context.states.tensors) / BYTES / 3)  # a step reads only part
+    state = Cost(0, sum(tensor[0].nbytes for tensor in context.states.tensors) / BYTES / 2)  # a step reads only part
     costs = {}
     for width in widths(context.max_step):
         fixed, per_sample = _pass(target, width)

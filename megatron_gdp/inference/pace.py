@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from ..ops.batch import MAX_STEP
 
+type Floats = NDArray[np.float64]
+
 INTERVAL = 4  # steps between decisions
 IDLE_INTERVAL = 16  # the same without drafts, when nothing is learned
 MEMORY, SAMPLE_MEMORY = 0.99, 0.97  # what a step leaves of the evidence on the drafter, and on one sample
@@ -16,8 +18,7 @@ HOPE = 0.8  # the acceptance of a drafter of which nothing is known
 HOPE_WEIGHT, DRAFTER_WEIGHT = 1, 4  # in drafts: of that hope for a drafter, and of the drafter's record for a sample
 STRAGGLING = 8  # a sample's chance to be the last grows as this power of the steps that it still needs
 MARGIN = 1.03  # by which another width must promise to be faster
-# A head gains credit for a first draft that is right and loses 1 for any other. With none left, it rests.
-CREDIT, REWARD, MOST_CREDIT = 16, 20, 400
+CREDIT, MOST_CREDIT = 6, 32  # in plain steps: what a head may lose before it rests, at first and after any gains
 REST = 1024  # steps; also the most tokens that a sample may still need, since it can have no more drafts after a rest
 
 # By the drafts verified and the tokens emitted: at each depth, whether a draft was tried, and whether it was accepted.
@@ -51,15 +52,16 @@ class Pace:
     It knows how often the drafter is right at each depth, and how much better or worse it does on each sample. Both
     fade, toward hope. So drafts that did not pay are tried again after a while, the later the more they cost.
 
-    A head costs some time even without drafts, to keep its cache. One that is hardly ever right rests instead.
+    A head costs some time even without drafts, to keep its cache. One that keeps losing time rests instead, and
+    `plain` is what a step costs then. Other drafters have none.
     """
 
-    def __init__(self, costs: Mapping[int, Cost], host: HostCost, slots: int, head: bool = False) -> None:
+    def __init__(self, costs: Mapping[int, Cost], host: HostCost, slots: int, plain: Cost | None = None) -> None:
         self._widths, self._host, self.width = sorted(costs), host, max(costs)
-        self._fixed, self._per_sample = np.array([costs[width] for width in self._widths], dtype=float).T
+        self._device = np.array([costs[width] for width in self._widths], dtype=float).T
         self._drafter = np.zeros(OUTCOMES.shape[2:])
         self._samples, self._recent = np.zeros((2, slots, *OUTCOMES.shape[2:]))
-        self._head, self._credit, self._lapsed = head, float(CREDIT), np.zeros(slots, dtype=bool)
+        self._plain, self._credit, self._lapsed = plain, float(CREDIT), np.zeros(slots, dtype=bool)
         self._steps = self._load = self._rest = 0
 
     @property
@@ -86,36 +88,42 @@ class Pace:
     def decide(self, slots: Sequence[int], left: Sequence[int], waiting: bool) -> None:
         """`left` is how many tokens each sample may still need, and `waiting` whether others wait to replace them."""
         self._learn()
-        self._steps, self._load = 0, len(slots)
-        if self._head and self._credit == 0 and max(left) <= REST:
-            self._rest, self._credit = REST, CREDIT
+        if self._lapsed[slots].any():
+            self._rest -= min(self._steps, self._rest)
+            self.width = 1
+        else:
+            self._choose(slots, left, waiting)
         self._lapsed[slots] |= self.resting
-        self.width = 1 if self._lapsed[slots].any() else self._fastest(slots, None if waiting else left)
+        self._steps, self._load = 0, len(slots)
 
     def _learn(self) -> None:
-        recent = self._recent.sum(0)
-        tried, accepted = recent[:, 0].tolist()
-        self._credit = min(max(self._credit + REWARD * accepted - tried, 0), MOST_CREDIT)
-        self._rest -= min(self._steps, self._rest)
         self._drafter *= MEMORY**self._steps
-        self._drafter += recent * LARGEST_BATCH / max(self._load, LARGEST_BATCH)
+        self._drafter += self._recent.sum(0) * LARGEST_BATCH / max(self._load, LARGEST_BATCH)
         self._samples *= SAMPLE_MEMORY**self._steps
         self._samples += self._recent
         self._recent.fill(0)
 
-    def _fastest(self, slots: Sequence[int], left: Sequence[int] | None) -> int:
+    def _choose(self, slots: Sequence[int], left: Sequence[int], waiting: bool) -> None:
         now, tokens = self._widths.index(self.width), self._tokens(slots)
-        gains, costs = tokens / tokens[:, now, None], self._costs(len(slots), tokens.sum(0))
+        gains, costs = tokens / tokens[:, now, None], self._cost(self._device, len(slots), tokens.sum(0))
         gain = gains.mean(0)
-        if left is not None:
+        if not waiting:
             # What a step would cost even for one sample is paid until the slowest has finished.
             steps = np.maximum(left, 1) / tokens[:, now]
-            last, lasting = (steps / steps.max()) ** STRAGGLING, self._costs(1, tokens[0])[now] / costs[now]
+            last, lasting = (
+                (steps / steps.max()) ** STRAGGLING,
+                self._cost(self._device, 1, tokens[0])[now] / costs[now],
+            )
             gain += lasting * (last @ gains / last.sum() - gain)
+        if self._plain:
+            saved = 1 / gain[0] - costs[now] / self._cost(self._plain, len(slots), len(slots))
+            self._credit = min(max(self._credit + self._steps * saved, 0), MOST_CREDIT)
         gain[now] *= MARGIN
-        return self._widths[(gain / costs).argmax()]
+        self.width = self._widths[(gain / costs).argmax()]
+        if self.width == 1 and self._credit == 0 and max(left) <= REST:
+            self._rest, self._credit = REST, CREDIT
 
-    def _tokens(self, slots: Sequence[int]) -> NDArray[np.float64]:
+    def _tokens(self, slots: Sequence[int]) -> Floats:
         """What a step of each width should give each sample, [samples, widths]."""
         usual = [HOPE]  # the chance of a draft if those before it are right; each depth is the guess for the next
         for tried, accepted in self._drafter.T.tolist():
@@ -125,6 +133,8 @@ class Pace:
         reached = np.minimum(ease[:, None] * chances, 1).cumprod(1)
         return 1 + reached @ (np.arange(1, MAX_STEP)[:, None] < self._widths)
 
-    def _costs(self, samples: int, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
-        host = self._host.fixed + samples * self._host.per_sample + tokens * self._host.per_token
-        return np.maximum(self._fixed + samples * self._per_sample, host)
+    def _cost(self, device: Cost | Floats, samples: int, tokens: int | Floats) -> Floats:
+        (fixed, per_sample), host = device, self._host
+        return np.maximum(
+            fixed + samples * per_sample, host.fixed + samples * host.per_sample + tokens * host.per_token
+        )

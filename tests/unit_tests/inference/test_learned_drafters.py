@@ -199,9 +199,8 @@ def test_a_rest_leaves_the_head_out_and_spoils_no_later_draft(name, prompt, draf
     model, page, params = shared_model("tiny"), prompt(66), GREEDY
     llm = fixed(model, name, adaptive_drafts=True)
     pace = llm._engine._pace
-    pace._credit = 0
+    pace._rest, pace.width = 100, 1
     caches = [llm.context.caches[layer.layer_number] for layer in model.draft_head(name).attentions()]
-    pace.decide([0], [1], False)
     stream = llm.stream([page], params)
     tokens = next(stream).token_ids
     prefilled = [tensor.clone() for cache in caches for tensor in cache.tensors()]

@@ -11,10 +11,11 @@ from megatron_gdp.inference.pace import REST, Cost, HostCost, Pace, widths
 
 # A model that is bound by its weights up to some hundred rows, with a drafter that costs a tenth of it for each draft.
 COSTS = {width: Cost(1000 + 100 * (width - 1), 2 + 4 * width) for width in widths(8)}
+PLAIN = Cost(950, 6)  # the same without a head's cache to keep
 
 
-def new_pace(costs=COSTS, host=None, slots=256, head=False):
-    return Pace(costs, host or HostCost(), slots, head)
+def new_pace(costs=COSTS, host=None, slots=256, plain=None):
+    return Pace(costs, host or HostCost(), slots, plain)
 
 
 def step(pace, rng, slots, acceptance, left=None):
@@ -101,8 +102,8 @@ def test_a_new_sample_inherits_nothing_from_its_slot():
 
 @pytest.mark.parametrize("samples", [1, 32])
 def test_a_useless_head_rests_and_drafts_again_only_for_samples_that_it_has_followed(samples):
-    pace = new_pace(head=True)
-    run(pace, samples, 0, 400)
+    pace = new_pace(plain=PLAIN)
+    run(pace, samples, 0, 100)
     assert pace.resting
     assert set(run(pace, samples, 1, 2 * REST)[0]) == {1} and not pace.resting
     for slot in range(1, samples):
@@ -112,18 +113,24 @@ def test_a_useless_head_rests_and_drafts_again_only_for_samples_that_it_has_foll
     assert run(pace, samples, 1, 50)[0][-1] == 8
 
 
-@pytest.mark.parametrize(("acceptance", "then_wrong"), [(0.3, 0), (0.9, 300)])
-def test_neither_a_weak_head_nor_a_hard_passage_ends_in_a_rest(acceptance, then_wrong):
-    pace, rng = new_pace(head=True), np.random.default_rng(0)
+@pytest.mark.parametrize(("acceptance", "then_wrong"), [(0.4, 0), (0.9, 300)])
+def test_neither_a_modest_head_nor_a_hard_passage_ends_in_a_rest(acceptance, then_wrong):
+    pace, rng = new_pace(plain=PLAIN), np.random.default_rng(0)
     for chance in [acceptance] * 1000 + [0] * then_wrong:
         step(pace, rng, [0], chance)
         assert not pace.resting
 
 
+def test_a_head_rests_under_a_load_at_which_it_gains_nothing():
+    for samples, resting in ((1, False), (128, True)):
+        run(pace := new_pace(plain=PLAIN), samples, 0.3, 300)
+        assert pace.resting == resting
+
+
 def test_a_long_request_keeps_the_head_awake():
-    pace, rng = new_pace(head=True), np.random.default_rng(0)
+    pace, rng = new_pace(plain=PLAIN), np.random.default_rng(0)
     for left, resting in ((REST + 1, False), (REST, True)):
-        for _ in range(50):
+        for _ in range(100):
             step(pace, rng, np.arange(32), 0, [left] + [10] * 31)
         assert pace.resting == resting
     pace.admit(32, REST + 1)
