@@ -22,6 +22,7 @@ DRAFTERS = {  # the drafter, its draft_topk, and whether its head is the checkpo
     "random DSpark": ("dspark", 1, False),
 }
 GRAM = 4
+TURNS = 4  # batches of each size, while the prompts last, since one slow sample sets the time of each
 COLUMNS = "tokens a round", "in fresh half", "tokens/s", "speed-up", "tokens differ", "logprobs differ"
 
 
@@ -114,7 +115,7 @@ def main(
     def best_runs(model: GDPModel, **options: object) -> dict[int, Run]:
         llm, best = LLM(model, tokenizer=tokenizer, **limits, **options), {}
         for batch in batches:
-            chosen = encoded[: max(batch, fewest_prompts)]
+            chosen = encoded[: max(TURNS * batch, fewest_prompts)]
             best[batch] = min((run(llm, chosen, batch, params) for _ in range(runs)), key=lambda one: one.seconds)
         return best
 

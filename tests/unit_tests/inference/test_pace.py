@@ -103,7 +103,7 @@ def test_a_new_sample_inherits_nothing_from_its_slot():
 @pytest.mark.parametrize("samples", [1, 32])
 def test_a_useless_head_rests_and_drafts_again_only_for_samples_that_it_has_followed(samples):
     pace = new_pace(plain=PLAIN)
-    run(pace, samples, 0, 100)
+    run(pace, samples, 0, 200)
     assert pace.resting
     assert set(run(pace, samples, 1, 2 * REST)[0]) == {1} and not pace.resting
     for slot in range(1, samples):
