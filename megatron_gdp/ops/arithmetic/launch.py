@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import cuda
 
-from . import mangling  # noqa: F401
+from . import cache_keys, mangling  # noqa: F401
 from .assembler import GUARDED
 
 # Gluon changes from release to release, so its kernels run only on the one whose bits were compared on a GPU.
