@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 from rich.table import Table
 from rich.text import Text
 
+from ..ops.arithmetic.launch import RUNS_GLUON
 from .compiling import TUNED_FOR
 from .entry import Entry, is_gluon, kernel_name
 from .runner import Digests, Outcome
@@ -72,7 +73,8 @@ class Report:
         """The last case of an entry answers for any of its kernels that the check never met."""
         self.outcomes[key] = outcome
         tuned = key.check == "compile" or (self.machine or {}).get("architecture") == f"sm_{TUNED_FOR}"
-        if missing := ", ".join(kernel_name(each) for each in self._unlaunched(key) if tuned or not is_gluon(each)):
+        gluon = tuned and (RUNS_GLUON or self.manifest is not None)
+        if missing := ", ".join(kernel_name(each) for each in self._unlaunched(key) if gluon or not is_gluon(each)):
             self.outcomes[key] = (
                 Outcome(skipped=f"no small case launches {missing}")
                 if key.check in TOOLS

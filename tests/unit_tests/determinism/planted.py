@@ -29,9 +29,9 @@ def square_kernel(x, out, size, MASK_LOAD: tl.constexpr, MASK_STORE: tl.constexp
 
 @triton.jit
 def peek_kernel(x, out):
-    """Copies 7 elements, and loads 8."""
+    """Copies 7 elements, and loads 8. Unless it is volatile, ptxas leaves the last load out."""
     at = tl.arange(0, 8)
-    tl.store(out + at, tl.load(x + at), at < 7)
+    tl.store(out + at, tl.load(x + at, volatile=True), at < 7)
 
 
 @triton.jit

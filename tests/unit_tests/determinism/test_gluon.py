@@ -66,7 +66,7 @@ def test_it_is_compiled_and_searched_for_hazards(user_manifest, capsys):
 @pytest.mark.parametrize(("chip", "status"), [(None, 3), ("sm_80", 0), ("sm_90", 1)])
 def test_a_run_that_never_launches_it_says_so_and_fails_on_hopper(user_manifest, chip, status):
     entries = manifest.entries(source := user_manifest(*WITH_GLUON))
-    report = Report(entries, chip and {"gpu": "a stand-in", "architecture": chip})
+    report = Report(entries, chip and {"gpu": "a stand-in", "architecture": chip}, source)
     portable = frozenset([f"{manifest.load_module(source).__name__}.scale_kernel"])
     for case in entries["scale"].cases:
         report.add(Key("scale", case.name, "reference"), Outcome(launched=portable))
