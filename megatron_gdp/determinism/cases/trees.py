@@ -156,7 +156,7 @@ ENTRIES = [
         ],
         settings=[
             *choices(settings, "tree_step", [settings.tree_step(LARGE, n) for n in (1, 256)], ["small"]),
-            *gdp.settings_by_count("warp_step", "800m", LARGE, 7),
+            *gdp.settings_by_count("warp_step", "800m-many", LARGE, 3),
         ],
     ),
     _entry("rotate", [rotate_kernel], attention_twins.rotate, attention.cases_by_shape("", _rotate, slice(1, 3))),

@@ -205,17 +205,17 @@ def warp_step_kernel(
         for first in range(base, end, C):
             replay(inputs, states, out, (position, drafts, end), None, first, scale, S, RING, CHANNELS)
     else:
-        # Where the state is written, the first round takes every path, and the first path writes it for the others.
-        stride = gl.where(base + C <= drafts, 1, ROUNDS)
-        for draft in range(
-            turn // requests, gl.where(turn // requests < stride, gl.maximum(end - drafts, 1), 0), stride
-        ):
+        # Where the state is written, the first round does that as draft -1, and then takes every path.
+        # No bound is carried from path to path: Triton 3.6 drops a loop's variable that only bounds an inner loop.
+        opened, own_round = drafts // C * C, turn // requests
+        stride = gl.where(base < opened, 1, ROUNDS)
+        count = gl.where(own_round < stride, gl.maximum(end - drafts, 1), 0)
+        for draft in range(own_round - (base < opened).to(gl.int32), count, stride):
             route, length, owns = load_node(paths, segment, draft)
-            if owns != 0:
-                step, path = (position, drafts, drafts + length), (drafts, route, owns)
-                for first in range(base, drafts + length, C):
-                    replay(inputs, states, out, step, path, first, scale, S, RING, CHANNELS)
-                base = drafts // C * C
+            step, path = (position, drafts, drafts + length), (drafts, route, owns)
+            stop = gl.where(draft < 0, opened, gl.where(owns != 0, drafts + length, 0))
+            for first in range(gl.where(draft < 0, base, opened), stop, C):
+                replay(inputs, states, out, step, path, first, scale, S, RING, CHANNELS)
 
 
 def step(
