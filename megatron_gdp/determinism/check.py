@@ -1,7 +1,7 @@
 """Decide which checks run here, run them in worker processes, and report on them."""
 
 import os
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain, repeat
@@ -168,12 +168,15 @@ class Run:
             due = [key[:2] for key, outcome in self.report.outcomes.items() if key.check == tool and outcome is PENDING]
             count = min(len(due), -(-workers // len(sanitizer.TOOLS)))
             shares += [sanitizer.Share(self.report.manifest, tool, due[first::count]) for first in range(count)]
+
+        def settle(share: sanitizer.Share, results: Iterable[Outcome | Lost]) -> None:
+            for (entry, case), result in zip(share.cases, results, strict=False):
+                self._settle(Job(share.manifest, entry, case, ()), share.tool, _as_outcome(result))
+
         with _for_workers(interpret=False):
-            for share, results in run_jobs(sanitizer.sanitize, shares, workers, timeout):
-                outcomes = list(map(_as_outcome, results))
-                rest = Outcome(skipped=outcomes[-1].skipped or "an earlier case took its process down")
-                for (entry, case), outcome in zip(share.cases, chain(outcomes, repeat(rest)), strict=False):
-                    self._settle(Job(share.manifest, entry, case, ()), share.tool, outcome)
+            for share, results in run_jobs(sanitizer.sanitize, shares, workers, timeout, heard=settle):
+                rest = Outcome(skipped=_as_outcome(results[-1]).skipped or "an earlier case took its process down")
+                settle(share, chain(results, repeat(rest)))
                 yield
 
     def execute(self, workers: int, timeout: float, after_job: Callable[[], None]) -> None:

@@ -19,6 +19,7 @@ class Lost:
 
 
 type Work[Job, Result] = Callable[[Job], tuple[Result, bool] | Iterator[tuple[Result, bool]]]
+type Listener[Job, Result] = Callable[[Job, list[Result | Lost]], None]  # told a job's results so far, as each comes
 
 
 def _serve(work: Work[Any, Any], pipe: Connection) -> None:
@@ -48,7 +49,7 @@ class Worker[Job, Result]:
     def run(self, job: Job) -> Result | Lost:
         return self.results(job)[-1]
 
-    def results(self, job: Job) -> list[Result | Lost]:
+    def results(self, job: Job, heard: Listener[Job, Result] | None = None) -> list[Result | Lost]:
         """The results that came before the job ended, one way or another. The timeout applies to each."""
         process, pipe = self._running = self._running or self._start()
         results: list[Result | Lost] = []
@@ -58,6 +59,8 @@ class Worker[Job, Result]:
             while fit and (message := pipe.recv() if pipe.poll(self._timeout) else (late, False)):
                 result, fit = message
                 results.append(result)
+                if heard:
+                    heard(job, results)
         except (EOFError, ConnectionError):
             process.join()
             results.append(Lost(f"its process ended with status {process.exitcode}"))
@@ -79,6 +82,7 @@ def run_jobs[Job, Result](
     processes: int,
     timeout: float,
     group: Callable[[Job], object] = lambda job: None,
+    heard: Listener[Job, Result] | None = None,
 ) -> Iterator[tuple[Job, list[Result | Lost]]]:
     """Spread the jobs over workers and yield the results as they come. Jobs of two groups never share a process."""
     workers: dict[int, Worker[Job, Result]] = {}
@@ -89,7 +93,7 @@ def run_jobs[Job, Result](
         if getattr(latest, "group", None) != group(job):
             worker.stop()
         latest.group = group(job)
-        return job, worker.results(job)
+        return job, worker.results(job, heard)
 
     threads = ThreadPoolExecutor(processes)
     try:

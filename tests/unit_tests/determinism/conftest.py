@@ -89,7 +89,7 @@ def user_manifest(tmp_path, monkeypatch):
 def in_process(monkeypatch, device):
     """Jobs run here and not in workers, which take seconds to start."""
 
-    def run_jobs(work, jobs, *_):
+    def run_jobs(work, jobs, *_, **__):
         os.environ["TRITON_INTERPRET"] = str(int(device.type == "cpu"))  # the caller puts it back
         for job in jobs:
             [(entry, case)] = check.select(job.manifest, [f"{job.entry}/{job.case}"])

@@ -52,7 +52,7 @@ def test_a_failure_reaches_every_report_with_a_command_that_repeats_it(user_mani
     [("poison", ["passed", "failed", "passed", "passed"]), ("reference", ["failed", *3 * ["not run"]])],
 )
 def test_a_crash_in_one_check_keeps_the_others(user_manifest, machine, monkeypatch, tmp_path, crashing, verdicts):
-    def run_jobs(work, jobs, *_):
+    def run_jobs(work, jobs, *_, **__):
         for job in jobs:
             survived = job.steps.index(crashing) if crashing in job.steps else None
             yield job, [Outcome() for _ in job.steps[:survived]] + [Lost("it crashed")] * (survived is not None)
@@ -64,7 +64,7 @@ def test_a_crash_in_one_check_keeps_the_others(user_manifest, machine, monkeypat
 
 
 def test_a_terminated_run_keeps_what_it_found_and_calls_the_rest_not_run(user_manifest, monkeypatch, tmp_path):
-    def run_jobs(work, jobs, *_):
+    def run_jobs(work, jobs, *_, **__):
         yield jobs[0], [Outcome()]
         signal.raise_signal(signal.SIGTERM)
 
@@ -115,7 +115,9 @@ def test_bad_usage(command, message, capsys):
 def test_a_crash_loses_only_its_own_job_and_keeps_the_results_before_it():
     unfit, fit, crash = partial(tuple, [1, False]), partial(tuple, [2, True]), partial(os._exit, 7)
     jobs = [partial(map, operator.call, steps) for steps in ([fit, fit], [fit, crash, fit], [unfit, fit], [fit])]
-    results = [results for _, results in run_jobs(operator.call, jobs, 1, 600)]
+    heard = []
+    results = [results for _, results in run_jobs(operator.call, jobs, 1, 600, heard=lambda _, x: heard.append([*x]))]
+    assert heard == [[2], [2, 2], [2], [1], [2]]
     assert results == [[2, 2], [2, Lost("its process ended with status 7")], [1], [2]]
 
 

@@ -98,7 +98,7 @@ def test_evidence_grows_check_by_check_and_goes_stale(user_manifest, machine, ca
 def test_a_record_that_was_cut_short_is_finished_by_the_next(user_manifest, machine, monkeypatch, capsys):
     source, run_jobs = user_manifest(), check.run_jobs
 
-    def until_the_second_processes(work, jobs, *_):
+    def until_the_second_processes(work, jobs, *_, **__):
         yield from run_jobs(work, [job for job in jobs if not job.again])
         signal.raise_signal(signal.SIGTERM)
 

@@ -1,13 +1,15 @@
 """compute-sanitizer's reports reach the right case, and a run that it did not watch never passes."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
-from megatron_gdp.determinism import sanitizer
+from megatron_gdp.determinism import check, sanitizer
 from megatron_gdp.determinism.command import Check
 from megatron_gdp.determinism.report import verdict
+from megatron_gdp.determinism.runner import Outcome
 
 PLANTED = str(Path(__file__).with_name("planted.py"))
 LINES = {
@@ -44,6 +46,18 @@ def test_without_the_tool_nothing_passes(user_manifest, machine, monkeypatch, ca
     monkeypatch.setattr(sanitizer, "executable", lambda: None)
     assert Check(user_manifest(), checks=("memcheck", "racecheck")).run() == 3
     assert "0 checks passed" in capsys.readouterr().out
+
+
+def test_a_terminated_run_keeps_the_cases_that_a_process_had_finished(user_manifest, machine, monkeypatch, tmp_path):
+    def run_jobs(work, shares, *_, heard):
+        heard(shares[0], [Outcome()])
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(sanitizer, "executable", lambda: "compute-sanitizer")
+    monkeypatch.setattr(check, "run_jobs", run_jobs)
+    with pytest.raises(SystemExit):
+        Check(user_manifest(), checks=("memcheck",), workers=1, json=(path := tmp_path / "out.json")).run()
+    assert [result["verdict"] for result in json.loads(path.read_text())["results"]] == ["passed", "not run"]
 
 
 @pytest.mark.gpu
