@@ -20,7 +20,7 @@ from benchmarks.baseline import against, check_out
 from benchmarks.cases import CEILINGS, select
 from benchmarks.entry import Trial
 from benchmarks.results import ROOT, Record, compare, environment, ratio
-from benchmarks.session import Results, Session
+from benchmarks.session import WORKER_ENVIRONMENT, Results, Session
 
 
 def measure_ceilings(session: Session, seconds: float) -> dict[str, float]:
@@ -76,7 +76,7 @@ class Benchmark:
             except ValueError as error:
                 print(f"error: {error}", file=sys.stderr)
                 return 2
-            os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TQDM_DISABLE="1")
+            os.environ.update(WORKER_ENVIRONMENT)
             results = self._measure(trials)
         for case in compare(results, {}):
             each = ", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())

@@ -41,7 +41,7 @@ def workers(monkeypatch):
     class Worker:
         log, answers = [], {}
 
-        def __init__(self, work, timeout):
+        def __init__(self, work, timeout, start):
             self.stopped = False
 
         def run(self, order):
