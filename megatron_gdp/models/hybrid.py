@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -11,7 +12,7 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.models.hybrid.hybrid_layer_specs import gated_delta_product_stack_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.ssm.mamba_layer import MambaLayer
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer import multi_token_prediction as mtp
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -20,9 +21,12 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
+from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
-from ..layers.weights import Metadata, Offsets, new_norm_weight
+from ..layers import GDPMixer
+from ..layers.parallel import OutputProjection
+from ..layers.weights import Linear, Metadata, Offsets, new_norm_weight
 from ..ops.norm import rms_norm
 from ..specs import get_gdp_mixer_spec
 from .weight_files import TE_KEYS
@@ -69,6 +73,42 @@ class MixerLayer(MambaLayer):
         for key in self.EXTRA_STATES:
             state_dict.pop(prefix + key, None)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class SummedProjection(Linear):
+    """Sharded by input channel, with the ranks' products added, as Megatron's row-parallel layers are."""
+
+    def __init__(self, gathering: OutputProjection, sequence_parallel: bool) -> None:
+        super().__init__(gathering.weight, gathering.tp_group)
+        # Its elements were all drawn alike, so any shape will do.
+        self.weight.data = self.weight.data.view(len(self.weight) * get_pg_size(self.tp_group), -1)
+        vars(self.weight).update(partition_dim=1)
+        self.sequence_parallel = sequence_parallel
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        assert residual is None, "Megatron's layer adds it"
+        if self.sequence_parallel:
+            return mappings.reduce_scatter_to_sequence_parallel_region(super().forward(x), self.tp_group)
+        return mappings.reduce_from_tensor_model_parallel_region(super().forward(x), self.tp_group)
+
+
+class DropInLayer(MixerLayer):
+    """Holds the shards that a rank has under Megatron's own spec, and lists them in the same order.
+
+    The distributed optimizer's default checkpoint is a rank's flat buffer, which any other layout would scramble.
+    """
+
+    mixer: GDPMixer
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if isinstance(self.mixer.out_proj, OutputProjection):
+            self.mixer.out_proj = SummedProjection(self.mixer.out_proj, self.config.sequence_parallel)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Megatron's norm lies inside the mixer, ahead of its first projection."""
+        leading = (self, self.mixer, self.norm)
+        yield from sorted(super().named_modules(*args, **kwargs), key=lambda named: named[1] not in leading)
 
 
 class LocalAttention(SelfAttention):
@@ -120,7 +160,7 @@ def get_gdp_hybrid_stack_spec(use_te: bool = HAVE_TE, **mixer_options: bool | fl
     if use_te and not HAVE_TE:
         raise ValueError("use_te is True, and Transformer Engine is not installed; install it, or pass False")
     mixer = _changed(MEGATRON.mamba_layer, norm=Norm, mixer=get_gdp_mixer_spec(**mixer_options))
-    mixer = dataclasses.replace(mixer, module=MixerLayer)
+    mixer = dataclasses.replace(mixer, module=DropInLayer if use_te else MixerLayer)
     layers = dataclasses.replace(MEGATRON if use_te else _local_layers(), mamba_layer=mixer)
     return ModuleSpec(HybridStack, submodules=layers)
 

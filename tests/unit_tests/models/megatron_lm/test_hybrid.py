@@ -1,5 +1,6 @@
 """Our mixer in Megatron's hybrid stack, and our checkpoints beside Megatron's real modules."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import sys
@@ -24,9 +25,11 @@ from torch import nn
 from megatron_gdp.layers import PassContext
 from megatron_gdp.models import build_model, load_checkpoint, preset, save_megatron
 from megatron_gdp.models.groups import distributed
-from megatron_gdp.models.hybrid import Norm, gdp_local_stack_spec, get_gdp_hybrid_stack_spec
+from megatron_gdp.models.hybrid import DropInLayer, Norm, gdp_local_stack_spec, get_gdp_hybrid_stack_spec
 from megatron_gdp.ops.batch import Batch
 from megatron_gdp.training.megatron_lm import pretrain_environment
+from megatron_gdp.training.ranks import join_job
+from tests.unit_tests.parallel.conftest import on_ranks  # noqa: F401
 
 TINY = dataclasses.replace(preset("tiny"), hybrid_layer_pattern="M*-", qk_layernorm=True, init_method_std=0.05)
 SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "gated_delta_product_stack_spec"]
@@ -50,8 +53,8 @@ class GatedNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
 
 
-@pytest.fixture(scope="module")
-def their_mixer():
+@contextlib.contextmanager
+def their_module():
     """A second copy of Megatron's module, told that its kernels are installed. No test calls them."""
     found = importlib.util.find_spec("megatron.core.ssm.gated_delta_product")
     module = importlib.util.module_from_spec(found)
@@ -61,6 +64,12 @@ def their_mixer():
     vars(module).update(HAVE_FLA=True, chunk_gated_delta_product=None)
     module.check_fla_sequence_packing_support = lambda: (True, None)
     with mock.patch.object(gdp_context_parallel, "HAVE_EINOPS", True):
+        yield module
+
+
+@pytest.fixture(scope="module")
+def their_mixer():
+    with their_module() as module:
         yield module
 
 
@@ -119,16 +128,21 @@ def to_hold_weights(config, spec):
         return scrambled(hybrid(config, spec))
 
 
-def assert_same_weights(ours, theirs):
+def by_local_name(model):
     """TE's layers hold a norm in the linear layer after it."""
     renames = {
         "mixer.in_proj.layer_norm_": "norm.",
         "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
         "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     }
-    left, right = (dict(model.named_parameters()) for model in (ours, theirs))
+    named = dict(model.named_parameters())
     for fused, alone in renames.items():
-        left, right = ({name.replace(fused, alone): weight for name, weight in side.items()} for side in (left, right))
+        named = {name.replace(fused, alone): weight for name, weight in named.items()}
+    return named
+
+
+def assert_same_weights(ours, theirs):
+    left, right = map(by_local_name, (ours, theirs))
     assert left.keys() == right.keys()
     assert [name for name in left if not torch.equal(left[name].float(), right[name].float())] == []
 
@@ -158,11 +172,47 @@ def test_checkpoints_go_both_ways_with_megatrons_mixer(their_mixer, tmp_path, la
 def test_a_run_changes_its_spec_and_back_with_no_conversion(their_mixer, tmp_path, layers):
     theirs = to_hold_weights(TINY, their_spec(their_mixer, layers))
     ours = to_hold_weights(TINY, get_gdp_hybrid_stack_spec(use_te=layers == "te"))
+    # The distributed optimizer stores its state by position, in a buffer for each dtype.
+    layouts = [[(name, weight.dtype) for name, weight in by_local_name(model).items()] for model in (ours, theirs)]
+    assert layouts[0] == layouts[1]
     for writer, reader, folder in ((theirs, ours, tmp_path / "theirs"), (ours, theirs, tmp_path / "ours")):
         folder.mkdir()
         dist_checkpointing.save(sharded(scrambled(writer)), str(folder))
         reader.load_state_dict(dist_checkpointing.load(sharded(reader), str(folder))["model"])
         assert_same_weights(ours, theirs)
+
+
+def compare_shards(folder, sequence_parallel):
+    with join_job(tensor_model_parallel_size=2) as groups, pretrain_environment(), their_module() as module:
+        tensor_parallel.model_parallel_cuda_manual_seed(0, force_reset_rng=True)
+        config, replace = dataclasses.replace(TINY, hybrid_layer_pattern="M"), dataclasses.replace
+        layers = gdp_local_stack_spec.submodules
+        layers = replace(layers, mamba_layer=replace(layers.mamba_layer, module=DropInLayer))
+        theirs, ours, gathering = (
+            hybrid(config, spec, tensor_model_parallel_size=2, sequence_parallel=sequence_parallel)
+            for spec in (
+                their_spec(module, "renamed"),
+                replace(gdp_local_stack_spec, submodules=layers),
+                gdp_local_stack_spec,
+            )
+        )
+        metadata = {"dp_cp_group": groups.dp_cp}
+        dist_checkpointing.save(theirs.sharded_state_dict(metadata=metadata), folder)
+        x, results = torch.randn(8, 2, 128, device=torch.cuda.current_device()).bfloat16(), []
+        torch.distributed.broadcast(x, 0)
+        x = (x.chunk(2)[groups.tp.rank()] if sequence_parallel else x).requires_grad_()
+        for model in (ours, gathering):
+            model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(metadata=metadata), folder))
+            mixer = model.decoder.layers[0].mixer
+            y, _ = mixer(x)
+            results.append([y, *torch.autograd.grad(y.float().square().sum(), [x, mixer.in_proj.weight])])
+        assert_same_weights(ours, theirs)
+        assert all(distance(*pair) < 0.02 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_rank_holds_the_shards_of_megatrons_mixer(on_ranks, tmp_path, sequence_parallel):  # noqa: F811
+    on_ranks(2, compare_shards, str(tmp_path), sequence_parallel)
 
 
 @pytest.mark.parametrize("options", [{}, {"attention_output_gate": True, "rotary_percent": 0.5}])
