@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arithmetic import device
-from ..arithmetic.launch import await_inputs, launch
+from ..arithmetic.launch import await_inputs, launch, prefetch
 from ..gdp.layout import Geometry, Memory, Stream
 from ..paths.kernel import finite_drafts, load_node, offset_at
-from ..segments.kernel import load_span, prefill_part, step_part
+from ..segments.kernel import COLUMNS, SLOT, load_span, prefill_part, step_part
 from . import channels as shared
 from .layout import Front, Weights
 
@@ -24,6 +24,23 @@ def recall(
 ) -> tl.tensor:
     pointers = history + (position + HISTORY) % HISTORY * (F.b - F.v)
     return tl.load(pointers, mask=inside & (position >= 0), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def fetch_window(
+    slot: tl.tensor,
+    first: tl.tensor,
+    weight: tl.tensor,
+    history: tl.tensor,
+    CHANNELS: tl.constexpr,
+    HISTORY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Bring a tile's taps and history to the cache. The slot may not be written yet: a wrong guess only loses time."""
+    guess, part = tl.maximum(tl.load(slot, volatile=True), 0).to(tl.int64), tl.arange(0, TILE // 8)
+    prefetch(weight + tl.minimum(first + part * 8, CHANNELS - 1) * 4)
+    row, channel = part // (TILE // 32) % HISTORY, first + part % (TILE // 32) * 32
+    prefetch(history + (guess * HISTORY + row) * CHANNELS + tl.minimum(channel, CHANNELS - 1))
 
 
 @triton.jit
@@ -164,6 +181,8 @@ def activate_kernel(
 ) -> None:
     TILES: tl.constexpr = V_TILES + K_TILES + Q_TILES + 1
     index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+    if blocks is None and weight is not None:
+        fetch_window(segments + index * COLUMNS + SLOT, tile * TILE, weight, history, F.b - F.v, HISTORY, TILE)
     await_inputs()
     if blocks is None:
         start, count, slot, position, _, confirmed = step_part(segments, index, max_step, S.chunk_tokens)

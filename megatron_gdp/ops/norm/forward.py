@@ -3,17 +3,20 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import cuda
 
 from ..arithmetic import device
-from ..arithmetic.launch import await_inputs, launch
+from ..arithmetic.launch import await_inputs, launch, prefetch
 from ..rows import load_row, store_row
 from .groups import block_channels, block_shape, inverse_rms, load_gain
 
 ELEMENTS_PER_WARP = 512
 MANY_ROWS = 2048  # above this, starting programs is the limit, so each takes twice as much
+# At these sizes the projection that follows gains from loading its weights while the kernel before the norm still runs.
+HURRIED_ROWS = range(5, 129)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["hurried"])
 def norm_forward_kernel(
     x: tl.tensor,
     gate: tl.tensor | None,
@@ -24,6 +27,7 @@ def norm_forward_kernel(
     weight_stride: tl.tensor,
     channels: tl.tensor,
     eps: tl.tensor,
+    hurried: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -31,9 +35,18 @@ def norm_forward_kernel(
     PERIOD: tl.constexpr,
     ZERO_CENTERED: tl.constexpr,
 ) -> None:
+    if tl.target_info.cuda_capability_geq(9, 0):  # noqa: SIM102
+        if hurried:
+            cuda.gdc_launch_dependents()
     blocks = tl.cdiv(channels, GROUPS * GROUP_SIZE)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     channel, inside = block_channels(tl.program_id(0) % blocks, channels, GROUP_SIZE, GROUPS, WIDTH)
+    # The weight was last read a step ago, and the gate written before the mixer's states went through the cache.
+    sectors = tl.program_id(0) % blocks * GROUPS * GROUP_SIZE + tl.arange(0, max(GROUPS * WIDTH // 16, 1)) * 16
+    sectors = tl.minimum(sectors, channels - 1).to(tl.int64)
+    prefetch(weight + (sectors % PERIOD if PERIOD else sectors) * weight_stride)
+    if gate is not None:
+        prefetch(gate + row * gate_strides[0] + sectors * gate_strides[1])
     await_inputs()
     values = load_row(x, x_strides, row, channel, inside)
     gain = load_gain(weight, weight_stride, channel, inside, PERIOD, ZERO_CENTERED)
@@ -64,7 +77,8 @@ def launch_norm_forward(
         (rows * triton.cdiv(channels, groups * group_size),),
         *(x, gate, weight, y),
         *(x.stride(), (0, 0) if gate is None else gate.stride(), weight.stride(0)),
-        *(channels, eps, group_size, groups, width, norm_before_gate, len(weight) % channels, zero_centered),
+        *(channels, eps, int(rows in HURRIED_ROWS)),
+        *(group_size, groups, width, norm_before_gate, len(weight) % channels, zero_centered),
         num_warps=warps,
         early=True,
     )

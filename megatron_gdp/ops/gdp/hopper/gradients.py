@@ -388,7 +388,7 @@ def group_gradients_kernel(
             (fetch, (blocks, q, k, sources, stages, shared, signals, block_count, S)),
         ],
         [4, 2, 1],
-        [208, 48, 48],
+        [216, 40, 40],
     )
 
 
