@@ -3,6 +3,7 @@
 The tool wraps a process that runs this module. Both write to one pipe, so a report follows the line of its case.
 """
 
+import inspect
 import json
 import os
 import re
@@ -11,10 +12,11 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
+from typing import Any
 
 import torch
 
@@ -33,6 +35,7 @@ OPTIONS = "--launch-timeout 0 --print-limit 0 --max-connections 64 --target-proc
 REPORT_LINES = 8
 _TOOL, _BEGIN, _END = "=========", "megatron-gdp begins", "megatron-gdp ends "
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d+)")
+_RACING_ACCESS = re.compile(r"(?:Race reported between|^and) \w+ access at (\w+)\+\w+ in \S+:(\d+)")
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,35 @@ def executable() -> str | None:
     return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
+def _functions(source: str | None) -> set[Any]:
+    return {kernel_function(kernel).fn for entry in manifest.entries(source).values() for kernel in entry.kernels}
+
+
+def dispatch_lines(source: str | None) -> set[tuple[str, int]]:
+    """Each kernel that calls `warp_specialize`, with that line and its `def`, where Triton puts its own hand-over.
+
+    That tells each warp its role through shared memory. Barriers order it, but racecheck reports it all the same.
+    """
+    found = set()
+    for function in _functions(source):
+        lines, first = inspect.getsourcelines(function)
+        marked = [number for number, line in enumerate(lines, first) if re.search(r"^\s*def |warp_specialize\(", line)]
+        found |= {(function.__name__, number) for number in marked if len(marked) > 1}
+    return found
+
+
+def _without_dispatch(report: Sequence[str], dispatch: Collection[tuple[str, int]]) -> list[str]:
+    """A race is left out only if all of its accesses are on such lines."""
+
+    def is_dispatch(line: str) -> bool:
+        return bool((access := _RACING_ACCESS.search(line)) and (access[1], int(access[2])) in dispatch)
+
+    findings = [finding.splitlines() for finding in re.split(r"\n(?!and )", "\n".join(report))]
+    return [line for finding in findings if not all(map(is_dispatch, finding)) for line in finding]
+
+
 def _command(share: Share) -> list[str]:
-    entries = manifest.entries(share.manifest).values()
-    kernels = sorted({kernel_function(kernel).fn.__name__ for entry in entries for kernel in entry.kernels})
+    kernels = sorted({function.__name__ for function in _functions(share.manifest)})
     return [
         str(executable()),
         *f"--tool {share.tool} {TOOLS[share.tool]} {OPTIONS} --show-backtrace no".split(),
@@ -60,7 +89,7 @@ def _command(share: Share) -> list[str]:
     ]
 
 
-def read_outcomes(lines: Iterable[str]) -> Iterator[Outcome]:
+def read_outcomes(lines: Iterable[str], dispatch: Collection[tuple[str, int]] = ()) -> Iterator[Outcome]:
     """One for each case that began, and at least one. The last passes only if the tool's summary accounts for it."""
     report: list[str] = []
     other: list[str] = []
@@ -69,7 +98,8 @@ def read_outcomes(lines: Iterable[str]) -> Iterator[Outcome]:
     def outcome() -> Outcome:
         if ended is None:
             return Outcome(["\n".join(["its process ended early", *report[:REPORT_LINES], *other[-REPORT_LINES:]])])
-        problems = ["\n".join(report[:REPORT_LINES])] * bool(report) + ended["problems"]
+        found = _without_dispatch(report, dispatch)
+        problems = ["\n".join(found[:REPORT_LINES])] * bool(found) + ended["problems"]
         return Outcome(problems, frozenset(ended["launched"]), seconds=time.monotonic() - start)
 
     for line in map(str.rstrip, lines):
@@ -99,7 +129,8 @@ def sanitize(share: Share) -> Iterator[tuple[Outcome, bool]]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     environment |= {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if share.tool == "memcheck" else {}
     with Popen(_command(share), stdout=PIPE, stderr=STDOUT, env=environment, text=True, errors="replace") as process:
-        yield from ((outcome, True) for outcome in read_outcomes(process.stdout or ()))
+        for outcome in read_outcomes(process.stdout or (), dispatch_lines(share.manifest)):
+            yield outcome, True
 
 
 def _end_with_the_caller() -> None:

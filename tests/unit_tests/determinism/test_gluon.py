@@ -1,6 +1,7 @@
 """A Gluon kernel that only Hopper runs, beside a portable one, is scanned, hashed and compiled."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from megatron_gdp.determinism import manifest
 from megatron_gdp.determinism.command import Check
 from megatron_gdp.determinism.report import Key, Report
 from megatron_gdp.determinism.runner import Outcome
+from megatron_gdp.determinism.sanitizer import dispatch_lines
 from megatron_gdp.determinism.scan import gaps
 from megatron_gdp.determinism.source import source_hash
 
@@ -54,6 +56,12 @@ def test_only_the_launched_function_needs_an_entry(user_manifest):
 def test_the_hash_covers_partitions_layouts_and_constexpr_functions(user_manifest):
     edits = [[], [("start + gl", "1 + start + gl")], [("Layout([1]", "Layout([2]")], [("size // 2", "size // 4")]]
     assert len({source_hash(manifest.entries(user_manifest(*WITH_GLUON, *edit))["scale"]) for edit in edits}) == 4
+
+
+def test_racecheck_is_excused_only_where_triton_hands_out_the_roles(user_manifest):
+    lines = Path(source := user_manifest(*WITH_GLUON)).read_text().splitlines()
+    excused = {(name, lines[number - 1].partition("(")[0].strip()) for name, number in dispatch_lines(source)}
+    assert excused == {("hopper_kernel", "def hopper_kernel"), ("hopper_kernel", "gl.warp_specialize")}
 
 
 def test_it_is_compiled_and_searched_for_hazards(user_manifest, capsys):

@@ -16,6 +16,9 @@ LINES = {
     "(": "megatron-gdp begins",
     ")": 'megatron-gdp ends {"problems": [], "launched": []}',
     "!": "========= Invalid __global__ read of size 4 bytes",
+    "r": "========= Error: Race reported between Read access at kernel+0x160 in a.py:7",
+    "d": "=========     and Write access at kernel+0x8ed0 in a.py:9 [23 hazards]",
+    "o": "=========     and Write access at kernel+0x2a0 in a.py:8 [2 hazards]",
     "w": "UserWarning: something else",
     "0": "========= ERROR SUMMARY: 0 errors",
     "1": "========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)",
@@ -35,11 +38,14 @@ LINES = {
         ("()(w0", "passed, failed"),
         ("w0", "failed"),
         ("(?)()1", "not run"),
+        ("(rdd)(rd)1", "passed, passed"),
+        ("(rdo)(rdro)(rd!)1", "failed, failed, failed"),
     ],
 )
 def test_reading_the_output(output, verdicts):
     lines = ["========= COMPUTE-SANITIZER", *map(LINES.get, output)]
-    assert ", ".join(map(verdict, sanitizer.read_outcomes(lines))) == verdicts
+    dispatch = {("kernel", 7), ("kernel", 9)}
+    assert ", ".join(map(verdict, sanitizer.read_outcomes(lines, dispatch))) == verdicts
 
 
 def test_without_the_tool_nothing_passes(user_manifest, machine, monkeypatch, capsys):
