@@ -13,6 +13,7 @@ from megatron.core.ssm.utils import _split_tensor_factory
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import mark_keep_in_fp32
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -32,6 +33,7 @@ from .weights import (
     Weight,
     new_norm_weight,
     new_parameter,
+    project_input,
 )
 
 MAX_DECAY_RATE = 16.0
@@ -134,8 +136,9 @@ class GDPMixer(ShardedModule):
         *,
         packed_seq_params: PackedSeqParams | None = None,
         residual: Tensor | None = None,
+        input_norm: RMSNorm | None = None,
     ) -> tuple[Tensor, None]:
-        """[s, b, h] -> the output, plus `residual` if given, and the bias that Megatron expects beside it."""
+        """[s, b, h], after any `input_norm` -> the output plus any `residual`, and the bias that Megatron expects."""
         weight = self.in_proj.weight
         check_tensor(
             "hidden_states", hidden_states, ["sequence", "batch", weight.shape[1]], [weight.dtype], weight.device
@@ -144,9 +147,9 @@ class GDPMixer(ShardedModule):
         context = describe_pass(sequences, length, weight.device, inference_context, packed_seq_params, self.split)
         rows = to_rows(hidden_states)
         if self.recomputed and torch.is_grad_enabled():
-            mixed = self._mix_recomputed(rows, context)
+            mixed = self._mix_recomputed(rows if input_norm is None else input_norm(rows), context)
         else:
-            mixed = self._mix(self.in_proj(rows), context)
+            mixed = self._mix(project_input(self.in_proj, rows, input_norm), context)
         if context.exchange is None:
             return self.out_proj(from_rows(mixed, hidden_states), residual), None
         # Only the projection gives this rank its own rows back.
@@ -160,6 +163,7 @@ class GDPMixer(ShardedModule):
         conv = None if self.conv1d is None else self.conv1d.weight
         a_log, dt_bias, norm, exchange = self.A_log, self.dt_bias, self.norm.weight, context.exchange
         weights: tuple[Any, Any, Any, Any] = conv, a_log, dt_bias, norm
+        ensure_params_ready(weights)  # overlap_param_gather waits by itself only for modules that are called
         if exchange is not None:
             projection_blocks, conv_blocks = (list(blocks.values()) for blocks in self.blocks)
             projected = exchange.to_heads(projected, projection_blocks)
@@ -211,3 +215,6 @@ class GDPLayer(ResidualLayer):
 
     def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
         return self.mixer(normed, context, residual=residual)[0]
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        return self.mixer(x, context, residual=x, input_norm=self.input_norm)[0]

@@ -6,12 +6,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from torch import Tensor
 
-from ..ops.swiglu import swiglu
 from . import limits
 from .context import PassContext
 from .parallel import Split, share
 from .residual import ResidualLayer
-from .weights import Metadata, Offsets, RMSNorm, ShardedModule
+from .weights import Metadata, Offsets, RMSNorm, ShardedModule, project_input
 
 
 class SwiGLU(ShardedModule):
@@ -23,8 +22,8 @@ class SwiGLU(ShardedModule):
         self.linear_fc1 = split.input_projection(2 * inner, hidden)
         self.linear_fc2 = split.output_projection(hidden, inner)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.linear_fc2(swiglu(self.linear_fc1(x)), residual)
+    def forward(self, x: Tensor, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
+        return self.linear_fc2(project_input(self.linear_fc1, x, norm, gated=True), residual)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
@@ -52,3 +51,6 @@ class MLPLayer(ResidualLayer):
 
     def branch(self, normed: Tensor, context: PassContext, residual: Tensor | None = None) -> Tensor:
         return self.mlp(normed, residual)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        return self.mlp(x, x, self.input_norm)

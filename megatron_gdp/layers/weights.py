@@ -12,8 +12,10 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, mak
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ..ops.gemm import linear
+from ..ops.hyper import InputNorm
 from ..ops.norm import rms_norm
+from ..ops.projection import project
+from ..ops.swiglu import swiglu
 
 type Initializer = Callable[[Tensor], object]
 type Offsets = tuple[tuple[int, int, int], ...]
@@ -83,7 +85,7 @@ class Weight(ShardedModule):
 
 class Linear(Weight):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return linear(x, self.weight, residual=residual, accumulate_main_grad=has_main_grad(self.weight))
+        return project(x, self.weight, residual=residual, accumulate_main_grad=has_main_grad(self.weight))
 
 
 def new_norm_weight(
@@ -106,3 +108,17 @@ class RMSNorm(Weight):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+def _is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether nothing is lost by not calling it. Megatron gathers parameters in hooks, for one."""
+    return type(module) is kind and not (module._forward_pre_hooks or module._forward_hooks)
+
+
+def project_input(projection: Linear, x: Tensor, norm: RMSNorm | None, gated: bool = False) -> Tensor:
+    """`projection(norm(x))`, and if `gated` its SwiGLU. Without autograd one kernel may do it all."""
+    if not torch.is_grad_enabled() and _is_bare(projection, Linear) and (norm is None or _is_bare(norm, RMSNorm)):
+        fused = None if norm is None else InputNorm(norm.weight, norm.eps, norm.zero_centered)
+        return project(x, projection.weight, fused, gated)
+    y = projection(x if norm is None else norm(x))
+    return swiglu(y) if gated else y

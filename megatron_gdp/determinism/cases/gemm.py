@@ -19,7 +19,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EVERY_TILE = [GENERAL, *(tile for line in TILES for tile in line)]
 
 
-def _random(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def varied(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Magnitudes vary, so that a sum in another order would round differently."""
     return (torch.randn(rows, columns, device=device) * torch.randn(rows, columns, device=device).exp()).to(dtype)
 
@@ -31,18 +31,18 @@ def _inside_nan(matrix: Tensor, margin: int, step: int = 1) -> Tensor:
 
 
 def _forward(rows: int, columns: int, depth: int, residual: bool, device: torch.device) -> tuple[Any, ...]:
-    x, weight = _random(rows, depth, BF16, device), _random(columns, depth, BF16, device)
-    return x, weight.T, x.new_zeros(rows, columns), None, _random(rows, columns, BF16, device) if residual else None
+    x, weight = varied(rows, depth, BF16, device), varied(columns, depth, BF16, device)
+    return x, weight.T, x.new_zeros(rows, columns), None, varied(rows, columns, BF16, device) if residual else None
 
 
 def _input_gradient(rows: int, columns: int, depth: int, device: torch.device) -> tuple[Any, ...]:
-    dy = _random(rows, depth, BF16, device)
-    return dy, _random(depth, columns, BF16, device), dy.new_zeros(rows, columns), None, None
+    dy = varied(rows, depth, BF16, device)
+    return dy, varied(depth, columns, BF16, device), dy.new_zeros(rows, columns), None, None
 
 
 def _weight_gradient(rows: int, columns: int, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    main_grad = _random(rows, columns, FP32, device)
-    return _random(tokens, rows, BF16, device).T, _random(tokens, columns, BF16, device), main_grad, None, main_grad
+    main_grad = varied(rows, columns, FP32, device)
+    return varied(tokens, rows, BF16, device).T, varied(tokens, columns, BF16, device), main_grad, None, main_grad
 
 
 def _views(
@@ -50,8 +50,8 @@ def _views(
 ) -> tuple[Any, ...]:
     """Every argument is a view inside NaN; the result is fp32, which hides no bit of the sum."""
     shapes = (rows, depth, dtype), (columns, depth, dtype), (rows, columns, FP32), (1, columns, dtype)
-    a, weight, out, bias = (_inside_nan(_random(*shape, device), margin, step) for shape in shapes)
-    return a, weight.T, out, bias[0], _inside_nan(_random(rows, columns, dtype, device), margin, step)
+    a, weight, out, bias = (_inside_nan(varied(*shape, device), margin, step) for shape in shapes)
+    return a, weight.T, out, bias[0], _inside_nan(varied(rows, columns, dtype, device), margin, step)
 
 
 def _portable(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ def _portable(rows: int, columns: int, depth: int, dtype: torch.dtype, device: t
 
 
 def _partials(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-    partials = _random(rows, columns, dtype, device)
+    partials = varied(rows, columns, dtype, device)
     partials[:, 0] = -0.0
     return _inside_nan(partials, 16), FP32
 

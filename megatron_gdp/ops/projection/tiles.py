@@ -1,0 +1,54 @@
+"""Launch settings for the projection kernel. None changes a bit."""
+
+from bisect import bisect_left
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Release(IntEnum):
+    """When the next kernel may start to load its weights. That gives it a head start, and holds up this one's loads."""
+
+    AT_START = 0
+    AFTER_WAIT = 1
+    AT_END = 2
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    weight_stages: int
+    input_stages: int
+    release: Release = Release.AFTER_WAIT
+
+
+ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128)
+NARROW = 2048  # columns; so few are spread thinly, to give every multiprocessor some
+SHALLOW = 2048  # channels
+
+_START, _END = Release.AT_START, Release.AT_END
+# For each limit on the rows: a wide projection, a narrow and shallow one, a gated one, and a narrow and deep one.
+# Neighbours overlap only while their stages fit into shared memory together, so time a line as a whole, in that order.
+# None leaves the work to the GEMM, which is faster there.
+TILES = (
+    (Tile(4, 64, 256, 3, 4, _END), Tile(1, 8, 1024, 4, 4, _START), Tile(4, 64, 256, 4, 4), Tile(1, 8, 1024, 4, 4)),
+    (
+        Tile(4, 64, 256, 3, 4),
+        Tile(4, 8, 1024, 4, 4, _START),
+        Tile(4, 64, 256, 4, 4, _END),
+        Tile(4, 8, 2048, 2, 2, _START),
+    ),
+    (Tile(8, 64, 256, 2, 4), Tile(8, 8, 1024, 4, 4), Tile(8, 64, 256, 4, 4), Tile(8, 8, 1024, 4, 4)),
+    (Tile(16, 64, 128, 5, 3, _END), Tile(8, 16, 512, 4, 4, _START), Tile(16, 64, 256, 4, 4), Tile(8, 16, 512, 4, 4)),
+    (Tile(32, 64, 128, 4, 2, _END), Tile(16, 16, 512, 4, 4, _START), Tile(32, 64, 256, 4, 4), Tile(16, 16, 512, 4, 4)),
+    (Tile(64, 64, 128, 3, 3), Tile(16, 32, 512, 4, 4), Tile(64, 64, 128, 5, 4), Tile(16, 32, 512, 4, 4)),
+    (None, Tile(32, 32, 512, 3, 3), Tile(128, 64, 128, 4, 4), None),
+)
+
+
+def tile_for(rows: int, columns: int, depth: int, normed: bool, gated: bool) -> Tile | None:
+    """Every program repeats a norm, so a projection with one takes wide tiles."""
+    if rows > ROW_LIMITS[-1]:
+        return None
+    kind = 2 if gated else 0 if normed or columns > NARROW else 1 if depth <= SHALLOW else 3
+    return TILES[bisect_left(ROW_LIMITS, rows)][kind]
