@@ -5,6 +5,7 @@ import functools
 import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import mark_keep_in_fp32
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from ..ops.hyper import InputNorm, Mixing, hyper_connect, hyper_head, mean_of_streams
@@ -51,6 +52,7 @@ class HyperLayer(ShardedModule):
         """[rows, n, hidden] -> the same. `overwrite` gives `streams` up, for the result to use if autograd is off."""
         layer = self.inner_layer
         norm = layer.input_norm
+        ensure_params_ready([norm.weight, *self.hyper_connection.parameters()])
         return hyper_connect(
             streams,
             lambda normed: layer.branch(normed.unsqueeze(1), context).squeeze(1),

@@ -7,7 +7,7 @@ import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.utils import get_pg_rank
+from megatron.core.utils import ensure_params_ready, get_pg_rank
 from torch import Tensor
 
 from ..layers.context import PassContext, describe_pass
@@ -92,12 +92,14 @@ class GDPModel(HybridModel):
     def embed(self, tokens: Tensor) -> Tensor:
         """[rows] -> [rows, hidden]. The ids are trusted."""
         weight = self.embedding.word_embeddings.weight
+        ensure_params_ready([weight])
         check_tensor("tokens", tokens, ["rows"], INTEGERS, weight.device)
         return embed(tokens, weight) if self.split.tp_size == 1 else split_embed(tokens, weight, self.split)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, padded vocabulary]."""
         weight = self.output_weight
+        ensure_params_ready([weight])
         if self.split.tp_size > 1:
             return split_logits(hidden, weight, self.split)
         return linear(hidden, weight, accumulate_main_grad=has_main_grad(weight))
@@ -179,6 +181,7 @@ class GDPModel(HybridModel):
         return self.logits(hidden)[:, : self.model_config.vocab_size].unflatten(0, shape)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: Tensor | None) -> Tensor:
+        ensure_params_ready([self.output_weight])
         if self.split.tp_size > 1:
             size = self.model_config.vocab_size
             return split_logprobs(hidden, self.output_weight, targets, size, temperature, self.split)
