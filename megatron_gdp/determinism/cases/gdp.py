@@ -200,7 +200,7 @@ ENTRIES = [
         prefill,
         [
             Case("awkward-precise", partial(cached, AWKWARD, BF16, 4, 1)),
-            Case("800m", partial(cached, LARGE, BF16, 4, 1), gpu_only=True),
+            Case("800m", partial(cached, LARGE, BF16, 4, 1), gpu_only=True, sanitize=True),
         ],
         settings=settings_by_count("group_scan", "800m", LARGE),
         batch=FROM_MEMORY,
