@@ -6,7 +6,7 @@ import math
 
 from .timing import Measurement
 
-LEAST_AGREEMENT = 1 / 3  # random weights give near ties that rounding decides; a wrong step agrees on no token
+LEAST_AGREEMENT = 2 / 3  # random weights give near ties that rounding decides
 
 
 def _output(result: Measurement) -> list | None:

@@ -16,13 +16,14 @@ from .entry import OURS, Trial
 from .timing import Measurement
 
 ROOT = Path(__file__).parents[2]
+SOURCES = ("megatron_gdp/**/*.py", "tools/benchmark.py", "tools/benchmarks/*.py")
 LIBRARIES = ("torch", "triton", "megatron-core", "fla-core", "flashinfer-python", "transformer-engine")
 
 
 def environment() -> dict[str, Any]:
     installed = {(found.name or "").replace("_", "-"): found.version for found in importlib.metadata.distributions()}
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    sources = sorted([*ROOT.glob("megatron_gdp/**/*.py"), *ROOT.glob("tools/**/*.py")])
+    sources = sorted(path for pattern in SOURCES for path in ROOT.glob(pattern))
     return {
         "gpu": torch.cuda.get_device_name(0),
         "versions": {"driver": subprocess.check_output(query, text=True).split()[0], "cuda": torch.version.cuda}

@@ -100,7 +100,7 @@ def obey(order: Order, candidates: int) -> tuple[Measurement | Lost, bool]:
     try:
         random(1)  # fails after an illegal access or a broken capture, as every later trial would
         torch.cuda.synchronize()
-        if order.trial.whole_model:
+        if order.trial.whole_model and order.trial not in _held:
             gc.collect()
         torch.cuda.empty_cache()  # the workers share one GPU
     except RuntimeError as error:
