@@ -19,8 +19,8 @@ HEADLINES = {
     "GDP": {"prefill": "prefill", "forward and backward": "train-core"},
     "GEMMs": {"up to 128 rows": "gemm-small", "8,192 rows": "gemm-large"},
     "Attention": {"inference": "attention", "training": "attention-train"},
-    "Engine step": {"1 request": "engine-b1", "32 requests": "engine-b32"},
-    "Engine step with 3 drafts": {"1 request": "engine-mtp-b1", "32 requests": "engine-mtp-b32"},
+    "Engine step, no attention": {"1 request": "engine-b1", "32 requests": "engine-b32"},
+    "Engine step, no attention, 3 drafts": {"1 request": "engine-mtp-b1", "32 requests": "engine-mtp-b32"},
     "Training step": {"16k tokens": "train-step"},
 }
 LIBRARIES = {"megatron-core": "Megatron-Core", "flashinfer": "FlashInfer", "cublas": "cuBLAS", "sdpa": "SDPA"}
