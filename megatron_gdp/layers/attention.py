@@ -4,6 +4,7 @@ import dataclasses
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from ..ops.attention import AttentionCache, AttentionShape, HeadNorm, attention_core, rotary_steps
@@ -51,6 +52,7 @@ class Attention(ShardedModule):
                 "use position_embedding_type='none', or a spec without rope"
             )
         q, k = self.q_layernorm, self.k_layernorm
+        ensure_params_ready(norm.weight for norm in (q, k) if norm is not None)
         projected, exchange = self.linear_qkv(x.squeeze(1)), context.exchange
         attended = attention_core(
             projected if exchange is None else exchange.to_heads(projected),
