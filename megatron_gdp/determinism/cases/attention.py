@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ...ops.attention import PAGE_TOKENS, AttentionCache, AttentionShape, HeadNorm, rotary_steps, settings, twins
 from ...ops.attention.backward import key_gradients_kernel, query_gradients_kernel
+from ...ops.attention.hopper.prefill import group_prefill_kernel
+from ...ops.attention.hopper.step import group_split_kernel
 from ...ops.attention.layout import SPAN_TOKENS, Heads
 from ...ops.attention.prefill import prefill_kernel
 from ...ops.attention.rotate import rotate_backward_kernel, rotate_kernel
@@ -22,6 +24,7 @@ from .gdp import packed_segments
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SMALL, AWKWARD = AttentionShape(2, 1, 32), AttentionShape(6, 2, 40, gated=True)
+GATED = AttentionShape(6, 2, 64, gated=True)  # wide enough for the Hopper schedules
 # Name, shape, dtype, tokens of the longest sequence, and whether it needs a GPU. They reach every launch setting.
 SHAPES = [
     ("small", SMALL, BF16, 530, False),
@@ -78,6 +81,11 @@ def paged_pass(
     return segments, plan_spans(segments, starts[-1], SPAN_TOKENS, max_step, 1), heads, cache.beside(heads), pages
 
 
+def unwritten(heads: Heads) -> Heads | None:
+    """New keys and values for a kernel to write to the pages. Those of one shape are there already."""
+    return None if heads.v.shape[-1] == 128 else heads
+
+
 def mixed_passes(max_step: int, longest: int) -> list[tuple[int, int]]:
     steps = [(0, 1), (63, max_step), (longest - 20, 0), (511, max_step), (longest, 1)]
     return [(0, max_step + 1), *steps, (max(longest - 100, 5), 131)]
@@ -91,21 +99,22 @@ def _whole(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torc
 
 def _prefill(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
     segments, spans, heads, seen, pages = paged_pass(mixed_passes(4, longest), 4, shape, dtype, device)
-    return segments, spans, seen, pages, blank_heads(heads).q, None, 4, shape, 0.3
+    return segments, spans, seen, pages, blank_heads(heads).q, None, 4, shape, 0.3, unwritten(heads)
 
 
 def _step(
     max_step: int, shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device
 ) -> tuple[Any, ...]:
     segments, _, heads, seen, pages = paged_pass(mixed_passes(max_step, longest), max_step, shape, dtype, device)
-    return segments, seen, pages, blank_heads(heads).q, max_step, shape, 0.3
+    heads.v[::3, :, :, 0] = math.inf  # which a draft must not store
+    return segments, seen, pages, blank_heads(heads).q, max_step, shape, 0.3, None, False, unwritten(heads)
 
 
 def _crowded_step(device: torch.device) -> tuple[Any, ...]:
     """So many sequences that each program of the long one takes several splits."""
     shape = AttentionShape(16, 8, 64)
     segments, _, heads, seen, pages = paged_pass([(5000, 1), *((n, 1) for n in range(70))], 1, shape, BF16, device)
-    return segments, seen, pages, blank_heads(heads).q, 1, shape, 0.125
+    return segments, seen, pages, blank_heads(heads).q, 1, shape, 0.125, None, False, heads
 
 
 def _backward(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
@@ -168,7 +177,7 @@ def _launches(cases: Sequence[str], *tables: dict[int, settings.Launch]) -> list
     return choices(settings, "choose", (launch for table in tables for launch in table.values()), cases)
 
 
-_PAGED = _batching(4, "[2][0]", "[2][1]", "[4]")
+_PAGED = _batching(4, "[2][0]", "[2][1]", "[4]", "[9]", state=["arguments[2][2]", "arguments[2][3]"])
 _STORED = _batching(3, "[2]", "[3][0]", "[3][1]", state=["arguments[3][2]", "arguments[3][3]"])
 
 
@@ -180,25 +189,37 @@ def _entry(name: str, kernels: Sequence[Any], cases: Sequence[Case], **more: Any
 ENTRIES = [
     _entry(
         "prefill",
-        [prefill_kernel],
-        cases_by_shape("", _whole) + cases_by_shape(" paged", _prefill, batch=_PAGED),
-        settings=_launches(["awkward-fp16", "800m paged"], settings.PREFILL),
+        [prefill_kernel, group_prefill_kernel],
+        [
+            *cases_by_shape("", _whole),
+            *cases_by_shape(" paged", _prefill, batch=_PAGED),
+            Case("gated-fp16 paged", partial(_prefill, GATED, FP16, 600), gpu_only=True, batch=_PAGED),
+        ],
+        settings=[
+            *_launches(["awkward-fp16", "small paged"], settings.PREFILL),
+            *choices(settings, "on_hopper", [False], ["800m paged", "wide-groups"]),
+        ],
         batch=_batching(0, "[2]", "[4]", "[5]", axes={"arguments[5]": 1}),
     ),
     _entry(
         "step",
-        [split_kernel, merge_kernel],
+        [split_kernel, group_split_kernel, merge_kernel],
         [
             *cases_by_shape(" decode", partial(_step, 1), slice(0, None, 2)),
             *cases_by_shape(" verify", partial(_step, 4), slice(2, 3)),
             *cases_by_shape(" widest verify", partial(_step, 8), slice(1, None)),
+            Case("gated-fp16 verify", partial(_step, 3, GATED, FP16, 9000), gpu_only=True),
+            Case("wide-groups decode", partial(_step, 1, *SHAPES[3][1:4]), gpu_only=True),
             Case("crowded", _crowded_step, gpu_only=True),
         ],
         settings=[
-            *_launches(["small decode", "800m verify"], settings.STEP),
+            *_launches(["small decode"], settings.STEP),
+            *choices(settings, "on_hopper", [False], ["800m verify"]),
+            constants(settings, ["800m verify"], FEW_GROUPS=1024),
+            constants(settings, ["wide-groups decode", "qwen decode"], FEW_GROUPS=0),
             constants(settings, ["small decode", "800m verify"], STEP_PROGRAMS=1, FEWEST_LANES=1),
         ],
-        batch=_batching(None, "[1][0]", "[1][1]", "[3]"),
+        batch=_batching(None, "[1][0]", "[1][1]", "[3]", "[9]", state=["arguments[1][2]", "arguments[1][3]"]),
     ),
     _entry(
         "backward",

@@ -13,6 +13,7 @@ from ...ops.arena import kernel as arena_kernel
 from ...ops.arena import reference as arena_reference
 from ...ops.attention import PAGE_TOKENS, AttentionShape
 from ...ops.attention import twins as attention_twins
+from ...ops.attention.hopper.step import group_split_kernel
 from ...ops.attention.rotate import rotate_kernel
 from ...ops.attention.step import merge_kernel, split_kernel
 from ...ops.batch import MAX_STEP, Column
@@ -80,7 +81,8 @@ def _attend(
     segments, _, heads, seen, pages = attention.paged_pass(passes, max_step, shape, dtype, device)
     segments[2, Column.CONFIRMED] = 2
     paths = _paths(segments) if tree else None
-    return segments, seen, pages, attention.blank_heads(heads).q, max_step, shape, 0.3, paths, not tree
+    out = attention.blank_heads(heads).q
+    return segments, seen, pages, out, max_step, shape, 0.3, paths, not tree, attention.unwritten(heads)
 
 
 def _rotate(shape: AttentionShape, dtype: torch.dtype, longest: int, device: torch.device) -> tuple[Any, ...]:
@@ -162,7 +164,7 @@ ENTRIES = [
     _entry("rotate", [rotate_kernel], attention_twins.rotate, attention.cases_by_shape("", _rotate, slice(1, 3))),
     _entry(
         "attention_step",
-        [split_kernel, merge_kernel],
+        [split_kernel, group_split_kernel, merge_kernel],
         attention_twins.step,
         [
             *attention.cases_by_shape("", partial(_attend, True, 8)),

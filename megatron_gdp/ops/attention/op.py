@@ -66,14 +66,18 @@ def continue_sequences(projected: Tensor, plan: Plan, batch: Batch, cache: Atten
     shape, rotary, norm, scale = plan
     segments, max_step, heads = batch.segments, max(batch.max_step, 1), Heads.of(projected, shape)
     pages, seen = _checked_pages(projected, shape, batch, cache), cache.beside(plan.seen(heads))
-    twins.rotate(segments, None, heads, seen, rotary, norm, pages, max_step, shape, batch.paths)
+    # Keys that attention takes as they are need no launch of their own.
+    fresh = None if plan.transforms or out is None else heads
     if batch.has_prefill:
         spans = twins.plan(segments, len(projected), max_step)
-        twins.rotate(segments, spans, heads, seen, rotary, norm, pages, max_step, shape)
+        if fresh is None:
+            twins.rotate(segments, spans, heads, seen, rotary, norm, pages, max_step, shape)
         if out is not None:
-            twins.prefill(segments, spans, seen, pages, out, None, max_step, shape, scale)
+            twins.prefill(segments, spans, seen, pages, out, None, max_step, shape, scale, fresh)
+    if fresh is None:
+        twins.rotate(segments, None, heads, seen, rotary, norm, pages, max_step, shape, batch.paths)
     if out is not None:
-        twins.step(segments, seen, pages, out, max_step, shape, scale, batch.paths, batch.bidirectional)
+        twins.step(segments, seen, pages, out, max_step, shape, scale, batch.paths, batch.bidirectional, fresh)
 
 
 def _checked_pages(projected: Tensor, shape: AttentionShape, batch: Batch, cache: AttentionCache) -> Tensor:
@@ -124,8 +128,9 @@ def attention_core(
     """[rows, G * (q heads | gate heads | k | v) * D] -> [rows, H * D], with the same bits however sequences are cut.
 
     Without a cache the segments are whole sequences and the result is differentiable. With one, nothing waits for the
-    GPU, so the segment and page tables are trusted. `rotary`, from `rotary_steps`, turns channel c with channel
-    c + len(rotary). A gated shape multiplies the result by sigmoid(gate). `scale` defaults to 1 / sqrt(D).
+    GPU, so the segment and page tables are trusted, and a segment may share only pages that earlier calls filled.
+    `rotary`, from `rotary_steps`, turns channel c with channel c + len(rotary). A gated shape multiplies the result by
+    sigmoid(gate). `scale` defaults to 1 / sqrt(D).
     """
     plan, projected = _checked_plan(projected, shape, rotary, norm, scale), dense(projected)
     batch.check(projected.device, cache is not None)

@@ -5,10 +5,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..arithmetic import device, eager
+from ..arithmetic import eager
 from ..arithmetic.launch import launch
 from . import layout, settings, softmax
+from .hopper.prefill import GROUP_TOKENS, group_prefill_kernel
+from .hopper.tiles import describe, keys_and_values
 from .layout import AttentionShape, Heads
+from .rotate import rotate
 from .softmax import SPLIT_PAGES
 from .tiles import PAGE_TOKENS, all_spaced, count_tiles, find_tile, load_heads, spaced
 
@@ -64,10 +67,9 @@ def prefill_kernel(
                 state = softmax.begin(TOKENS, S)[0], state[1], state[2]
             state = softmax.absorb(state, scores, values, scale)
     merged = softmax.merge(merged, softmax.close(state))
-    softmax.finish(merged, gate, out, own, group, member, S)
+    softmax.finish(softmax.normalize(merged[1], merged[2]), gate, out, own, group, member, S)
     if lse is not None:
-        logs = merged[0] + device.log(merged[1]) * device.LOG2_E
-        tl.store(lse + head.to(tl.int64) * rows + first + token, logs, token < tokens)
+        tl.store(lse + head.to(tl.int64) * rows + first + token, softmax.logarithm(merged), token < tokens)
 
 
 def prefill(
@@ -80,16 +82,32 @@ def prefill(
     max_step: int,
     shape: AttentionShape,
     scale: float,
+    fresh: Heads | None = None,
 ) -> None:
     if not len(out):
         return
+    q, gate = all_spaced(heads)[:2]
+    shared = (pages, spaced(out), lse, 0 if pages is None else pages.shape[1], len(out), scale * eager.LOG2_E, shape)
+    if settings.on_hopper(settings.GROUP_PREFILL, shape.head_dim):
+        sources = [heads.k, heads.v, *((None, None) if fresh is None else (fresh.k, fresh.v))]
+        launch(
+            group_prefill_kernel,
+            (count_tiles(spans, GROUP_TOKENS.value) * shape.heads,),
+            *(segments, spans, q, gate, keys_and_values(heads), keys_and_values(fresh)),
+            *(None if source is None else describe(source) for source in sources),
+            *shared,
+            early=True,
+            maxnreg=settings.GROUP_PREFILL[shape.head_dim],
+        )
+        return
+    if fresh is not None:
+        rotate(segments, spans, fresh, heads, None, None, pages, max_step, shape)
     chosen, block = settings.choose(settings.PREFILL, shape.head_tile), [layout.PAGE_TOKENS, 1, shape.head_tile]
     launch(
         prefill_kernel,
         (count_tiles(spans, chosen.rows) * shape.heads,),
-        *(segments, spans, *all_spaced(heads)[:2]),
+        *(segments, spans, q, gate),
         *(TensorDescriptor.from_tensor(x.squeeze(2), block) for x in (heads.k, heads.v)),
-        *(pages, spaced(out), lse, 0 if pages is None else pages.shape[1], len(out)),
-        *(scale * eager.LOG2_E, shape, chosen.rows),
+        *(*shared, chosen.rows),
         **chosen.options(paged=pages is not None),
     )

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..arithmetic import eager
 from ..paths.reference import Path, unfold
-from ..segments.reference import Part, split
+from ..segments.reference import split
 from .layout import LOWEST_TOP, MASS_LANES, PAGE_TOKENS, SPLIT_PAGES, AttentionShape, Heads
+from .rotate_reference import key_rows, rotate
 
 
 class Softmax(NamedTuple):
@@ -77,14 +78,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bidirectional: bool) 
     return Softmax(*(x.unflatten(1, (tokens, members)).transpose(0, 1) for x in merged))
 
 
-def key_rows(part: Part, pages: Tensor | None, first: int = 0) -> Tensor | slice:
-    """Where the keys of a sequence lie, from position `first` to the end of `part`."""
-    if pages is None:
-        return slice(part.start + first, part.start + part.tokens)
-    positions = torch.arange(first, part.position + part.tokens, device=pages.device)
-    return pages[part.slot, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
-
-
 def _run(
     paths: list[Path],
     heads: Heads,
@@ -122,8 +115,14 @@ def prefill(
     max_step: int,
     shape: AttentionShape,
     scale: float,
+    fresh: Heads | None = None,
 ) -> None:
-    """Write `out` [rows, G, members, D], and `lse` [H, rows] in base 2, for the segments longer than a step."""
+    """Write `out` [rows, G, members, D], and `lse` [H, rows] in base 2, for the segments longer than a step.
+
+    The keys and values of `fresh` are first written to the pages as they are.
+    """
+    if fresh is not None:
+        rotate(segments, spans, fresh, heads, None, None, pages, max_step, shape)
     _run(unfold(split(segments, max_step, 1)[1], None), heads, pages, out, lse, scale)
 
 
@@ -137,6 +136,9 @@ def step(
     scale: float,
     paths: Tensor | None = None,
     bidirectional: bool = False,
+    fresh: Heads | None = None,
 ) -> None:
     """Write `out` for the other segments, and zeros for padding."""
+    if fresh is not None:
+        rotate(segments, None, fresh, heads, None, None, pages, max_step, shape)
     _run(unfold(split(segments, max_step, 1)[0], paths), heads, pages, out, None, scale, bidirectional)

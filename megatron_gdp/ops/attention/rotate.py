@@ -12,7 +12,7 @@ from ..paths.kernel import finite_drafts, load_node
 from ..segments.kernel import step_part
 from . import rotate_reference
 from .layout import ROTATE_TOKENS, AttentionShape, HeadNorm, Heads
-from .tiles import PAGE_TOKENS, all_spaced, count_tiles, find_tile, load_heads, store_heads
+from .tiles import all_spaced, count_tiles, find_tile, in_pages, load_heads, store_heads
 
 RADIANS = tl.constexpr(rotate_reference.RADIANS)
 COSINE, SINE = tl.constexpr(rotate_reference.COSINE), tl.constexpr(rotate_reference.SINE)
@@ -90,8 +90,7 @@ def rotate_kernel(
     own = first, token, live
     stored = own
     if pages is not None:
-        page = tl.load(pages + slot * table_width + (position + token) // PAGE_TOKENS, live, 0)
-        stored = first * 0, page.to(tl.int64) * PAGE_TOKENS + (position + token) % PAGE_TOKENS, live
+        stored = in_pages(pages + slot * table_width, position, own)
         values = load_heads(heads[3], own, group, 0, S).to(tl.float32)
         store_heads(into[3], stored, group, 0, finite_drafts(values, (token < confirmed)[:, None]), S)
     if paths is not None:

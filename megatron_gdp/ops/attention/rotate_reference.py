@@ -12,9 +12,8 @@ from ..arithmetic import eager
 from ..checks import check_tensor
 from ..partial_sums import sum_partials_reference
 from ..paths.reference import finite_drafts, lineages
-from ..segments.reference import split
-from .layout import ROTATE_TOKENS, SPAN_TOKENS, AttentionShape, HeadNorm, Heads
-from .reference import key_rows
+from ..segments.reference import Part, split
+from .layout import PAGE_TOKENS, ROTATE_TOKENS, SPAN_TOKENS, AttentionShape, HeadNorm, Heads
 
 RADIANS = 2 * math.pi / 2**32
 # Taylor's series in the square of an angle of at most pi / 4, highest power first.
@@ -57,6 +56,14 @@ def _mean(x: Tensor) -> Tensor:
 def _gain(norm: HeadNorm, index: int) -> Tensor:
     weight = (norm.q_weight, norm.k_weight)[index].float()
     return weight + 1.0 if norm.zero_centered else weight
+
+
+def key_rows(part: Part, pages: Tensor | None, first: int = 0) -> Tensor | slice:
+    """Where the keys of a sequence lie, from position `first` to the end of `part`."""
+    if pages is None:
+        return slice(part.start + first, part.start + part.tokens)
+    positions = torch.arange(first, part.position + part.tokens, device=pages.device)
+    return pages[part.slot, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def rotate(

@@ -1,6 +1,12 @@
 """Launch settings by the width of a head's tile. None of them changes a bit."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..arithmetic.launch import RUNS_GLUON
 
 
 class Launch(NamedTuple):
@@ -21,12 +27,28 @@ STEP = {64: Launch(16, 2, 3), 128: Launch(16, 2, 3), 256: Launch(16, 4, 3)}
 QUERY_GRADIENTS = {64: Launch(64, 4, 3), 128: Launch(64, 4, 2), 256: Launch(128, 8, 2, others=32)}
 KEY_GRADIENTS = {64: Launch(64, 4, 3, 168, 32), 128: Launch(64, 4, 2, others=32), 256: Launch(32, 4, 2, others=32)}
 
+# The schedules in hopper/, by head_dim. A prefill program has so many registers. A step takes so many pages at a time:
+# with at most FEW_GROUPS key groups in the batch, where the latency counts, and with more, where programs overlap.
+GROUP_PREFILL = {64: 128, 128: 255}
+GROUP_STEP = {64: (4, 2), 128: (4, 2), 256: (2, 1)}
+GROUP_STEP_ROWS = 16
+FEW_GROUPS = 32
+
 # A step spreads each sequence's splits over enough programs to reach STEP_PROGRAMS, and over no fewer than
 # FEWEST_LANES, so that one long sequence among many short ones does not hold the step up.
 STEP_PROGRAMS = 2048
 FEWEST_LANES = 4
+MERGE_TILE = 256  # rows times channels that a program merges, with a thread for each
+MERGE_REGISTERS = 128  # offered so that the assembler keeps all of a trip's loads in flight
 TREE_TILE = 2048  # rows times channels beyond which a tree takes twice the warps, so as not to spill
 
 
 def choose(table: dict[int, Launch], head_tile: int) -> Launch:
     return table[max(head_tile, min(table))]
+
+
+def on_hopper(table: Container[int], head_dim: int) -> bool:
+    """Whether a schedule in hopper/ runs instead of the portable one."""
+    if not RUNS_GLUON or triton.knobs.runtime.interpret or head_dim not in table:
+        return False
+    return tl.target_info.current_target().arch == 90

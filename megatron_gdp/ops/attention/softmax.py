@@ -28,17 +28,24 @@ def causal_scores(a: tl.tensor, b: tl.tensor, visible: tl.tensor | None) -> tl.t
 
 
 @triton.jit
-def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """Add a page to a split's state. `scale` includes log2(e)."""
-    earlier, mass, total = state
+def weigh(earlier: tl.tensor, scores: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """The top after a page, how far it fades the sums, and the page's weights, whole and folded."""
     top = tl.maximum(earlier, tl.max(scores, 1) * scale)
-    fade = device.exp2(earlier - top)[:, None]
+    fade = device.exp2(earlier - top)
     weights = device.exp2(device.fma(scores, scale, top[:, None] * -1.0))
     folded = weights
     for _ in tl.static_range(8):
         if folded.shape[1] > MASS_LANES:
             folded = tl.sum(tl.reshape(folded, (folded.shape[0], 2, folded.shape[1] // 2)), 1)
-    return top, mass * fade + folded, tl.dot(weights.to(values.dtype), values, total * fade)
+    return top, fade, weights, folded
+
+
+@triton.jit
+def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """Add a page to a split's state. `scale` includes log2(e)."""
+    earlier, mass, total = state
+    top, fade, weights, folded = weigh(earlier, scores, scale)
+    return top, mass * fade[:, None] + folded, tl.dot(weights.to(values.dtype), values, total * fade[:, None])
 
 
 @triton.jit
@@ -48,15 +55,32 @@ def close(state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def scaled(total: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """A total has a row of channels for each factor, or just one channel."""
+    return total * (factor if len(total.shape) == 1 else factor[:, None])
+
+
+@triton.jit
 def merge(merged: tl.tuple, part: tl.tuple) -> tl.tuple:
     top = tl.maximum(merged[0], part[0])
     earlier, later = device.exp2(merged[0] - top), device.exp2(part[0] - top)
-    return top, merged[1] * earlier + part[1] * later, merged[2] * earlier[:, None] + part[2] * later[:, None]
+    return top, merged[1] * earlier + part[1] * later, scaled(merged[2], earlier) + scaled(part[2], later)
+
+
+@triton.jit
+def normalize(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return scaled(total, tl.div_rn(1.0, mass))
+
+
+@triton.jit
+def logarithm(merged: tl.tuple) -> tl.tensor:
+    """Of the whole mass, in base 2."""
+    return merged[0] + device.log(merged[1]) * device.LOG2_E
 
 
 @triton.jit
 def finish(
-    merged: tl.tuple,
+    result: tl.tensor,
     gate: tl.tuple | None,
     out: tl.tuple,
     own: tl.tuple,
@@ -64,7 +88,6 @@ def finish(
     member: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    result = merged[2] * tl.div_rn(tl.full(merged[1].shape, 1.0, tl.float32), merged[1])[:, None]
     if gate is not None:
         result *= device.sigmoid(load_heads(gate, own, group, member, S).to(tl.float32))
     store_heads(out, own, group, member, result, S)

@@ -8,17 +8,21 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import cuda
 
 from ..arithmetic import eager
 from ..arithmetic.launch import await_inputs, launch
 from ..paths.kernel import load_node, offset_at, owned
 from ..segments.kernel import step_part
 from . import layout, settings, softmax
+from .hopper.step import group_split_kernel
+from .hopper.tiles import describe, keys_and_values
 from .layout import AttentionShape, Heads
+from .rotate import rotate
 from .softmax import LOWEST_TOP, SPLIT_PAGES
 from .tiles import PAGE_TOKENS, all_spaced, load_heads, spaced, store_heads
 
-MERGED_AT_ONCE = tl.constexpr(4)
+MANY, FEW = tl.constexpr(16), tl.constexpr(8)  # splits that are merged at a time
 
 
 @triton.jit
@@ -112,6 +116,32 @@ def split_kernel(
         tl.store(totals, total, (token < tokens)[:, None])
 
 
+@triton.jit
+def merge_several(
+    merged: tl.tuple,
+    at: tl.tuple,
+    split: tl.tensor,
+    splits: tl.tensor | None,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tuple:
+    """COUNT splits from `split` on, in one trip to memory. Masks are slow, and without `splits` there are none."""
+    tops, masses, totals = at[0] + split * ROWS, at[1] + split * ROWS, at[2] + tl.cast(split, tl.int64) * (ROWS * D)
+    loaded: tl.tuple = ()
+    for later in tl.static_range(COUNT):
+        top, mass, total = tops + later * ROWS, masses + later * ROWS, totals + later * ROWS * D
+        if splits is None:
+            loaded += ((tl.load(top), tl.load(mass), tl.load(total)),)
+        else:
+            used = later < splits - split
+            loaded += ((tl.load(top, used, LOWEST_TOP), tl.load(mass, used, 0.0), tl.load(total, used, 0.0)),)
+    tl.debug_barrier()  # or the assembler saves registers by putting loads off
+    for later in tl.static_range(COUNT):
+        merged = softmax.merge(merged, loaded[later])
+    return merged
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def merge_kernel(
     segments: tl.tensor,
@@ -123,26 +153,40 @@ def merge_kernel(
     MAX_STEP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    # All that is older than the splits has finished by now, so the next kernel may already start loading.
+    if tl.target_info.cuda_capability_geq(9, 0):
+        cuda.gdc_launch_dependents()
     segment, group, first = place(tl.program_id(0), S, MAX_STEP, ROWS)
     start, tokens, slot, position, _, _ = step_part(segments, segment, MAX_STEP, 1)
     await_inputs()
-    merged = softmax.close(softmax.begin(ROWS, S))
+    D: tl.constexpr = S.head_tile
     if slot < 0:
+        zeros = tl.zeros((ROWS, D), tl.float32)
         for lowest in range(first, tokens * S.members, (MAX_STEP * S.members + ROWS - 1) // ROWS * ROWS):
             idle = lowest + tl.arange(0, ROWS)
             token = idle // S.members
-            store_heads(out, (start, token.to(tl.int64), token < tokens), group, idle % S.members, merged[2], S)
+            store_heads(out, (start, token.to(tl.int64), token < tokens), group, idle % S.members, zeros, S)
     elif first < tokens * S.members:
-        row, splits = first + tl.arange(0, ROWS), tl.cdiv(position + tokens, SPLIT_PAGES * PAGE_TOKENS)
-        live = row < tokens * S.members
-        own = (segment * S.groups + group).to(tl.int64) * tl.cdiv(table_width, SPLIT_PAGES)
-        for earliest in range(0, splits, MERGED_AT_ONCE):
-            for later in tl.static_range(MERGED_AT_ONCE):
-                tops, masses, totals = parts_at(parts, own + earliest + later, row, S, MAX_STEP)
-                used = live & (earliest + later < splits)
-                part = tl.load(tops, used, LOWEST_TOP), tl.load(masses, used, 0.0), tl.load(totals, used[:, None], 0.0)
-                merged = softmax.merge(merged, part)
-        softmax.finish(merged, gate, out, (start, row // S.members, live), group, row % S.members, S)
+        # Each channel of a row merges by itself, so threads exchange nothing.
+        SPLIT_ROWS: tl.constexpr = MAX_STEP * S.members
+        element, splits = tl.arange(0, ROWS * D), tl.cdiv(position + tokens, SPLIT_PAGES * PAGE_TOKENS)
+        own = (segment * S.groups + group).to(tl.int64) * tl.cdiv(table_width, SPLIT_PAGES) * SPLIT_ROWS
+        own += tl.minimum(first + element // D, tokens * S.members - 1)
+        at, whole = (parts[0] + own, parts[1] + own, parts[2] + own * D + element % D), splits // MANY * MANY
+        zero = tl.zeros(element.shape, tl.float32)
+        merged = zero + LOWEST_TOP, zero, zero
+        for split in tl.range(0, whole, MANY, num_stages=1):
+            merged = merge_several(merged, at, split, None, MANY, SPLIT_ROWS, D)
+        for split in tl.range(whole, splits, FEW, num_stages=1):
+            merged = merge_several(merged, at, split, splits, FEW, SPLIT_ROWS, D)
+        row, result = first + tl.arange(0, ROWS), tl.reshape(softmax.normalize(merged[1], merged[2]), (ROWS, D))
+        softmax.finish(
+            result, gate, out, (start, row // S.members, row < tokens * S.members), group, row % S.members, S
+        )
+
+
+def _lanes(programs: int, splits: int) -> int:
+    return min(splits, max(settings.FEWEST_LANES, settings.STEP_PROGRAMS // max(programs, 1)))
 
 
 def step(
@@ -155,49 +199,40 @@ def step(
     scale: float,
     paths: Tensor | None = None,
     bidirectional: bool = False,
+    fresh: Heads | None = None,
 ) -> None:
     q, gate, k, v = all_spaced(heads)
     rows, width, groups = max_step * shape.members, pages.shape[1], len(segments) * shape.groups
     splits = triton.cdiv(width, layout.SPLIT_PAGES)
     parts = tuple(out.new_empty(groups, splits, rows, size, dtype=torch.float32) for size in (1, 1, shape.head_tile))
+    shared = (pages, parts, width, scale * eager.LOG2_E, shape, max_step)
 
-    chosen = settings.choose(settings.STEP, shape.head_tile)
-    tile = chosen.rows * (1 if rows <= chosen.rows else 2)
-    if paths is not None and tile * shape.head_tile > settings.TREE_TILE:
-        chosen = chosen._replace(warps=2 * chosen.warps)
-    programs = groups * triton.cdiv(rows, tile)
-    lanes = min(splits, max(settings.FEWEST_LANES, settings.STEP_PROGRAMS // max(programs, 1)))
-    arguments = (
-        segments,
-        paths,
-        q,
-        k,
-        v,
-        pages,
-        parts,
-        width,
-        scale * eager.LOG2_E,
-        shape,
-        max_step,
-        tile,
-        bidirectional,
-    )
-    launch(split_kernel, (programs, lanes), *arguments, early=True, **chosen.options(paged=True))
+    if paths is None and rows <= settings.GROUP_STEP_ROWS and settings.on_hopper(settings.GROUP_STEP, shape.head_dim):
+        at_once = settings.GROUP_STEP[shape.head_dim][groups > settings.FEW_GROUPS]
+        launch(
+            group_split_kernel,
+            (groups, _lanes(groups, splits)),
+            *(segments, q, (k, v), keys_and_values(fresh), describe(heads.k), describe(heads.v), *shared),
+            *(max(triton.next_power_of_2(rows), 8), bidirectional, at_once),
+            early=True,
+        )
+    else:
+        if fresh is not None:
+            rotate(segments, None, fresh, heads, None, None, pages, max_step, shape)
+        chosen = settings.choose(settings.STEP, shape.head_tile)
+        tile = chosen.rows * (1 if rows <= chosen.rows else 2)
+        if paths is not None and tile * shape.head_tile > settings.TREE_TILE:
+            chosen = chosen._replace(warps=2 * chosen.warps)
+        programs = groups * triton.cdiv(rows, tile)
+        arguments = (segments, paths, q, k, v, *shared, tile, bidirectional)
+        launch(split_kernel, (programs, _lanes(programs, splits)), *arguments, early=True, **chosen.options(paged=True))
 
-    tile = min(triton.next_power_of_2(rows), 8)
-    warps = min(max(tile * shape.head_tile // 128, 1), 8)
-    grid = (groups * triton.cdiv(rows, tile),)
+    tile = min(triton.next_power_of_2(rows), settings.MERGE_TILE // shape.head_tile)
     launch(
         merge_kernel,
-        grid,
-        segments,
-        gate,
-        parts,
-        spaced(out),
-        width,
-        shape,
-        max_step,
-        tile,
+        (groups * triton.cdiv(rows, tile),),
+        *(segments, gate, parts, spaced(out), width, shape, max_step, tile),
         early=True,
-        num_warps=warps,
+        num_warps=max(tile * shape.head_tile // 32, 1),
+        maxnreg=settings.MERGE_REGISTERS,
     )

@@ -61,3 +61,11 @@ def store_heads(
 ) -> None:
     pointers, inside = locate(heads, rows, group, member, S)
     tl.store(pointers, x.to(pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def in_pages(table: tl.tensor, position: tl.tensor, rows: tl.tuple) -> tl.tuple:
+    """Where a slot's `table` puts `rows`, the first of which is at `position`."""
+    first, token, live = rows
+    page = tl.load(table + (position + token) // PAGE_TOKENS, live, 0)
+    return first * 0, page.to(tl.int64) * PAGE_TOKENS + (position + token) % PAGE_TOKENS, live

@@ -86,6 +86,7 @@ class Pages:
     [
         (SHAPE, 0, False, torch.bfloat16),
         (SHAPE, 16, False, torch.bfloat16),
+        pytest.param(AttentionShape(4, 2, 64), 32, False, torch.bfloat16, marks=pytest.mark.gpu),
         (GATED, 5, True, torch.float16),
         (AttentionShape(2, 2, 128), 0, True, torch.bfloat16),
         (AttentionShape(8, 2, 256, gated=True), 32, True, torch.bfloat16),
@@ -137,7 +138,17 @@ def test_packed_sequences_and_their_gradients_are_the_same_as_alone(device):
         assert same(torch.autograd.grad(alone, rows, own_upstream)[0], own_grad)
 
 
-@pytest.mark.parametrize(("shape", "pairs", "norm", "max_step"), [(SHAPE, 0, False, 1), (GATED, 5, True, 8)])
+@pytest.mark.parametrize(
+    ("shape", "pairs", "norm", "max_step"),
+    [
+        (SHAPE, 0, False, 1),
+        (GATED, 5, True, 8),
+        # Heads this wide take other kernels on Hopper.
+        pytest.param(AttentionShape(4, 2, 64), 0, False, 8, marks=pytest.mark.gpu),
+        pytest.param(AttentionShape(6, 2, 64, gated=True), 8, True, 4, marks=pytest.mark.gpu),
+        pytest.param(AttentionShape(4, 2, 128), 0, False, 1, marks=pytest.mark.gpu),
+    ],
+)
 def test_any_schedule_gives_the_bits_of_training(device, shape, pairs, norm, max_step):
     draw, more = random.Random(0), options(shape, device, pairs, norm)
     inputs = [projection(shape, length, device) for length in (1100, 530, 70)]
@@ -180,13 +191,14 @@ def test_the_rotation_is_accurate_at_the_billionth_position(device):
 
 
 @pytest.mark.gpu
-def test_pages_past_two_billion_elements(device):
-    x, pages = projection(SHAPE, 150, device), Pages(SHAPE, 1, 150, 1, device)
+@pytest.mark.parametrize("shape", [SHAPE, AttentionShape(2, 1, 64)])
+def test_pages_past_two_billion_elements(device, shape):
+    x, pages = projection(shape, 150, device), Pages(shape, 1, 150, 1, device)
     count = 2**31 // (PAGE_TOKENS * 64) + 8
-    pages.cache = AttentionCache.allocate(SHAPE, count, torch.bfloat16, device)
+    pages.cache = AttentionCache.allocate(shape, count, torch.bfloat16, device)
     pages.table += count - 4
     outs = [*pages.run([(0, 0, 149, x[:149])]), *pages.run([(0, 149, 1, x[149:])])]
-    assert same(torch.cat(outs), whole(x, SHAPE))
+    assert same(torch.cat(outs), whole(x, shape))
 
 
 @pytest.mark.parametrize(
