@@ -193,7 +193,7 @@ ENTRIES = [
         [
             *cases_by_shape("", _whole),
             *cases_by_shape(" paged", _prefill, batch=_PAGED),
-            Case("gated-fp16 paged", partial(_prefill, GATED, FP16, 600), gpu_only=True, batch=_PAGED),
+            Case("gated-fp16 paged", partial(_prefill, GATED, FP16, 600), gpu_only=True, batch=_PAGED, sanitize=True),
         ],
         settings=[
             *_launches(["awkward-fp16", "small paged"], settings.PREFILL),
@@ -208,7 +208,7 @@ ENTRIES = [
             *cases_by_shape(" decode", partial(_step, 1), slice(0, None, 2)),
             *cases_by_shape(" verify", partial(_step, 4), slice(2, 3)),
             *cases_by_shape(" widest verify", partial(_step, 8), slice(1, None)),
-            Case("gated-fp16 verify", partial(_step, 3, GATED, FP16, 9000), gpu_only=True),
+            Case("gated-fp16 verify", partial(_step, 3, GATED, FP16, 9000), gpu_only=True, sanitize=True),
             Case("wide-groups decode", partial(_step, 1, *SHAPES[3][1:4]), gpu_only=True),
             Case("crowded", _crowded_step, gpu_only=True),
         ],

@@ -154,7 +154,7 @@ ENTRIES = [
         [
             Case("small", partial(_gdp, SMALL, BF16, 8, 3)),
             *(Case(name, partial(_gdp, shape, dtype, 8, 5), True) for name, shape, dtype, _ in gdp.SHAPES[1:]),
-            Case("800m-many", partial(_gdp, LARGE, BF16, 4, 34), gpu_only=True),
+            Case("800m-many", partial(_gdp, LARGE, BF16, 4, 34), gpu_only=True, sanitize=True),
         ],
         settings=[
             *choices(settings, "tree_step", [settings.tree_step(LARGE, n) for n in (1, 256)], ["small"]),
@@ -169,6 +169,7 @@ ENTRIES = [
         [
             *attention.cases_by_shape("", partial(_attend, True, 8)),
             *attention.cases_by_shape(" bidirectional", partial(_attend, False, 7), slice(0, 3, 2)),
+            Case("gated-fp16", partial(_attend, True, 4, attention.GATED, torch.float16, 600), True, sanitize=True),
         ],
     ),
     _entry("lay_out", [layout_kernel.layout_kernel], sequences_op.lay_out, _steps(_lay_out, 22)),
