@@ -133,6 +133,25 @@ def test_a_split_model_has_the_logprobs_and_gradients_of_a_whole_one(on_ranks, k
     on_ranks(ranks(kinds), compare_models, kinds, name)
 
 
+def compare_gathering(name):
+    with join_job() as groups:
+        torch.manual_seed(0)
+        model, tokens = build_model(MODELS[name], groups=groups), torch.randint(250, (1, 48), device=DEVICE)
+        expected = model(tokens, labels=tokens)
+        # A bucket for each weight, and none is gathered before something waits for it.
+        options = dict.fromkeys(["overlap_grad_reduce", "overlap_param_gather", "align_param_gather"], True)
+        buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, bucket_size=1, **options)
+        wrapped = DistributedDataParallel(model.config, buffers, model, pg_collection=groups)
+        for bucket in (bucket for buffer in wrapped.buffers for bucket in buffer.buckets):
+            bucket.param_data.chunk(2)[1 - dist.get_rank()].fill_(torch.nan)
+        assert same_bytes(wrapped(tokens, labels=tokens), expected)
+
+
+@pytest.mark.parametrize("name", ["plain", "mhc"])
+def test_an_overlapped_gather_of_the_weights_is_waited_for(on_ranks, name):
+    on_ranks(2, compare_gathering, name)
+
+
 def own_places(offsets, groups, kinds):
     """Megatron's zigzag over context-parallel ranks, and then its even parts over sequence-parallel ones."""
     places = torch.arange(offsets[-1], device=DEVICE)
