@@ -169,7 +169,7 @@ ENTRIES = [
         [
             *attention.cases_by_shape("", partial(_attend, True, 8)),
             *attention.cases_by_shape(" bidirectional", partial(_attend, False, 7), slice(0, 3, 2)),
-            Case("gated-fp16", partial(_attend, True, 4, attention.GATED, torch.float16, 600), True, sanitize=True),
+            Case("gated block", partial(_attend, False, 4, attention.GATED, torch.float16, 600), True, sanitize=True),
         ],
     ),
     _entry("lay_out", [layout_kernel.layout_kernel], sequences_op.lay_out, _steps(_lay_out, 22)),
