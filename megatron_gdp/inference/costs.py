@@ -10,14 +10,14 @@ from .context import DynamicInferenceContext
 from .drafters.learned import LearnedDrafter
 from .pace import Cost, HostCost, widths
 
-# Nominal rates of a data-centre GPU. They are constants, so that a workload takes the same steps on every run.
+# Fitted to an H200's steps. They are constants, so that a workload takes the same steps on every run.
 LAUNCH = 2.15
 BYTES = 3e6  # read in a microsecond
 PRODUCTS = 2e8  # multiplied and added in a microsecond
-ROW = 0.005  # what a row adds to a launch, apart from products
+ROW = 0.003  # what a row adds to a launch, apart from products
 LAUNCHES_PER_LINEAR = 2.5
-WIDE_STEP = 1.04  # the step kernels are slower for several tokens than for one
-HOST = HostCost(75, 4.5, 2)
+WIDE_STEP, WIDE_STATE = 1.08, 2.8  # the step kernels are slower for several tokens than for one
+HOST = HostCost(75, 4.5, 2, drafting=1.1)
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
@@ -37,7 +37,7 @@ def _total(costs: Iterable[Cost]) -> Cost:
 def _drafting(drafter: LearnedDrafter, width: int) -> list[Cost]:
     head, output = _weights(drafter.head), [drafter.model.output_weight]
     # Catching up without attending takes the first projections only.
-    catching_up = _pass(head[: len(head) // 2], width)
+    catching_up = _pass(head[: 1 + len(drafter.head.attentions())], width)
     if width == 1:
         return [catching_up]
     ahead = drafter.ahead(width - 1)
@@ -48,10 +48,12 @@ def _drafting(drafter: LearnedDrafter, width: int) -> list[Cost]:
 
 def step_costs(model: GDPModel, context: DynamicInferenceContext, learned: LearnedDrafter | None) -> dict[int, Cost]:
     target = [*_weights(model.decoder), model.output_weight]
-    state = Cost(0, sum(tensor[0].nbytes for tensor in context.states.tensors) / BYTES / 2)  # a step reads only part
+    state = sum(tensor[0].nbytes for tensor in context.states.tensors) / BYTES / 2  # a step reads only part
     costs = {}
     for width in widths(context.max_step):
         fixed, per_sample = _pass(target, width)
-        verifying = Cost(fixed * WIDE_STEP + LAUNCH if width > 1 else fixed, per_sample)
-        costs[width] = _total([verifying, state, *(_drafting(learned, width) if learned else [])])
+        verifying = Cost(fixed, per_sample + state)
+        if width > 1:
+            verifying = Cost(fixed * WIDE_STEP + LAUNCH, per_sample + state * WIDE_STATE)
+        costs[width] = _total([verifying, *(_drafting(learned, width) if learned else [])])
     return costs

@@ -74,7 +74,10 @@ class Engine:
         return copy.copy(self._stats)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self._scheduler.waiting.extend(sample for request in requests for sample in request.samples)
+        for request in requests:
+            if self._learned and request.params.temperature:
+                request.extras |= Extras.NOISE
+            self._scheduler.waiting.extend(request.samples)
 
     def step(self) -> bool:
         """Launch a step and deliver the one before it. False if there was neither. An exception aborts all requests."""
@@ -166,8 +169,6 @@ class Engine:
         if step.has_prefill and self.weights.moved():
             runner.drop_graphs()
         fingerprint = self.weights.read() if step.uses_cache else None
-        if self._learned and any(sample.request.params.temperature for sample in step.samples):
-            step.extras |= Extras.NOISE
         table, width, hidden = runner.launch(step.entries, step.has_prefill, step.extras, step.width)
         results, prompt_logprobs = Download(table), []
         for request, position, rows in step.prompt_rows:

@@ -199,7 +199,7 @@ def test_a_rest_leaves_the_head_out_and_spoils_no_later_draft(name, prompt, draf
     model, page, params = shared_model("tiny"), prompt(66), GREEDY
     llm = fixed(model, name, adaptive_drafts=True)
     pace = llm._engine._pace
-    pace._rest, pace.width = 100, 1
+    pace.resting, pace._rest, pace.width, pace.due = True, 100, 1, lambda samples: False
     caches = [llm.context.caches[layer.layer_number] for layer in model.draft_head(name).attentions()]
     stream = llm.stream([page], params)
     tokens = next(stream).token_ids
@@ -209,7 +209,7 @@ def test_a_rest_leaves_the_head_out_and_spoils_no_later_draft(name, prompt, draf
         assert torch.equal(before.view(torch.uint8), after.view(torch.uint8))
     assert tokens == fixed(model).generate([page], params)[0].token_ids and llm.stats.drafted_tokens == 0
 
-    pace._rest, pace.width, pace.due = 0, 1 + COUNT, lambda samples: False
+    pace.resting, pace.width = False, 1 + COUNT
     drafts.clear()
     done = llm.generate([page], SAMPLED)
     same(done, fixed(model).generate([page], SAMPLED))

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_gdp import SamplingParams
 from megatron_gdp.inference import engine
-from megatron_gdp.inference.pace import REST, Cost, HostCost, Pace, widths
+from megatron_gdp.inference.pace import LONGEST_LAPSE, REST, Cost, HostCost, Pace, widths
 
 # A model that is bound by its weights up to some hundred rows, with a drafter that costs a tenth of it for each draft.
 COSTS = {width: Cost(1000 + 100 * (width - 1), 2 + 4 * width) for width in widths(8)}
@@ -62,7 +62,7 @@ def test_it_comes_close_to_the_best_fixed_width_without_flapping(samples, accept
     best = max(run(pace, samples, acceptance, 1000)[1] for pace in fixed_paces())
     used, speed = run(new_pace(), samples, acceptance, 1000)
     assert speed > 0.96 * best
-    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 20
+    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 12  # a probe is two changes
 
 
 @pytest.mark.parametrize("samples", [1, 32, 256])
@@ -103,14 +103,14 @@ def test_a_new_sample_inherits_nothing_from_its_slot():
 @pytest.mark.parametrize("samples", [1, 32])
 def test_a_useless_head_rests_and_drafts_again_only_for_samples_that_it_has_followed(samples):
     pace = new_pace(plain=PLAIN)
-    run(pace, samples, 0, 200)
+    run(pace, samples, 0, 50)
     assert pace.resting
-    assert set(run(pace, samples, 1, 2 * REST)[0]) == {1} and not pace.resting
+    assert set(run(pace, samples, 1, REST + 50)[0]) == {1}
     for slot in range(1, samples):
         pace.admit(slot, 100)
     assert set(run(pace, samples, 1, 50)[0]) == {1}
     pace.admit(0, 100)
-    assert run(pace, samples, 1, 50)[0][-1] == 8
+    assert not pace.resting and run(pace, samples, 1, 100)[0][-1] == 8
 
 
 @pytest.mark.parametrize(("acceptance", "then_wrong"), [(0.4, 0), (0.9, 300)])
@@ -122,24 +122,24 @@ def test_neither_a_modest_head_nor_a_hard_passage_ends_in_a_rest(acceptance, the
 
 
 def test_a_head_rests_under_a_load_at_which_it_gains_nothing():
-    for samples, resting in ((1, False), (128, True)):
-        run(pace := new_pace(plain=PLAIN), samples, 0.3, 300)
+    for samples, resting in ((1, False), (256, True)):
+        run(pace := new_pace(plain=PLAIN), samples, 0.4, 300)
         assert pace.resting == resting
 
 
 def test_a_long_request_keeps_the_head_awake():
     pace, rng = new_pace(plain=PLAIN), np.random.default_rng(0)
-    for left, resting in ((REST + 1, False), (REST, True)):
+    for left, resting in ((LONGEST_LAPSE + 1, False), (LONGEST_LAPSE, True)):
         for _ in range(100):
             step(pace, rng, np.arange(32), 0, [left] + [10] * 31)
         assert pace.resting == resting
-    pace.admit(32, REST + 1)
+    pace.admit(32, LONGEST_LAPSE + 1)
     assert not pace.resting
 
 
 def test_load_alone_narrows_it():
     pace = new_pace(slots=2048)
-    assert [np.median(run(pace, samples, 0.6, 200)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
+    assert [np.median(run(pace, samples, 0.6, 600)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
 
 
 def test_drafts_are_free_while_the_device_would_wait_for_the_host():
