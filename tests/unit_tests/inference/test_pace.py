@@ -139,7 +139,7 @@ def test_a_long_request_keeps_the_head_awake():
 
 def test_load_alone_narrows_it():
     pace = new_pace(slots=2048)
-    assert [np.median(run(pace, samples, 0.6, 600)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
+    assert [np.median(run(pace, samples, 0.55, 600)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
 
 
 def test_drafts_are_free_while_the_device_would_wait_for_the_host():
