@@ -91,7 +91,7 @@ class Pace:
     def decide(self, slots: Sequence[int], left: Sequence[int], waiting: bool) -> None:
         """`left` is how many tokens each sample may still need, and `waiting` whether others wait to replace them."""
         seated, before = np.asarray(slots), self.width
-        if self._lapsed[seated].any():
+        if self.resting or self._lapsed[seated].any():
             self._rest -= min(self._steps, self._rest)
         else:
             self._learn()

@@ -137,6 +137,12 @@ def test_a_long_request_keeps_the_head_awake():
     assert not pace.resting
 
 
+def test_a_sample_that_has_yet_to_start_does_not_widen_a_rest():
+    run(pace := new_pace(plain=PLAIN), 1, 0, 50)
+    pace.decide([5], [100], False)
+    assert pace.resting and pace.width == 1
+
+
 def test_load_alone_narrows_it():
     pace = new_pace(slots=2048)
     assert [np.median(run(pace, samples, 0.55, 600)[0]) for samples in (1, 2048, 1)] == [4, 1, 4]
