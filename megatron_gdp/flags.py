@@ -67,7 +67,7 @@ def _complaint(event: errors.ParseErrorEvent, command: type | Mapping[str, type]
             return f"{_name(argument)} needs {_wanted(argument)} after it"
         case errors.InstantiationFailure(argument=None, message=message):
             return message
-        case errors.InstantiationFailure(argument=argument) if argument.is_positional():  # only _path refuses one
+        case errors.InstantiationFailure(argument=argument) if argument and argument.is_positional():  # see _path
             return f"{_name(argument).split()[0]} is ''; expected a path"
         case errors.InstantiationFailure(argument=argument) | errors.InvalidChoice(argument=argument):
             return f"{_name(argument)} is {_last_value(argument, words)!r}; expected {_wanted(argument)}"
