@@ -44,7 +44,7 @@ ENTRIES = [
             _case("one slab", 2, 24, 64, "norm"),
             _case("part tiles", 37, 200, 2368, "residual", FP16),
             _case("part gates", 7, 176, 576, "centred norm, gate", FP16),
-            _case("widest norm", 8, 2056, 2048, "norm"),
+            _case("widest norm", 8, 2056, 1024, "norm"),
             _case("decode in_proj", 1, 12416, 1024, "norm"),
             _case("decode fc1", 4, 8192, 1024, "norm, gate"),
             _case("decode fc2", 1, 1024, 4096, "residual"),

@@ -13,7 +13,7 @@ from .groups import block_channels, block_shape, inverse_rms, load_gain
 ELEMENTS_PER_WARP = 512
 MANY_ROWS = 2048  # above this, starting programs is the limit, so each takes twice as much
 # At these sizes the projection that follows gains from loading its weights while the kernel before the norm still runs.
-HURRIED_ROWS = range(5, 129)
+HURRIED_ROWS, HURRIED_CHANNELS = range(5, 129), 1024  # a mixer's gated norm is twice as wide
 
 
 @triton.jit(do_not_specialize=["hurried"])
@@ -72,12 +72,13 @@ def launch_norm_forward(
     rows, channels = x.shape
     y = x.new_empty(rows, channels)
     groups, width, warps = block_shape(group_size, ELEMENTS_PER_WARP * (2 if rows > MANY_ROWS else 1))
+    hurried = rows in HURRIED_ROWS and channels <= HURRIED_CHANNELS * (1 if gate is None else 2)
     launch(
         norm_forward_kernel,
         (rows * triton.cdiv(channels, groups * group_size),),
         *(x, gate, weight, y),
         *(x.stride(), (0, 0) if gate is None else gate.stride(), weight.stride(0)),
-        *(channels, eps, int(rows in HURRIED_ROWS)),
+        *(channels, eps, int(hurried)),
         *(group_size, groups, width, norm_before_gate, len(weight) % channels, zero_centered),
         num_warps=warps,
         early=True,

@@ -19,7 +19,7 @@ from .tiles import tile_for
 
 MAX_WEIGHT_BYTES = 32 << 20  # a larger weight takes so long to read that a head start gains little
 # Every program repeats the norm, which beyond these sizes costs more than a launch of its own.
-MAX_NORMED_ROWS, MAX_NORMED_DEPTH = 8, 2048
+MAX_NORMED_ROWS, MAX_NORMED_DEPTH = 8, 1024
 
 
 @functools.cache

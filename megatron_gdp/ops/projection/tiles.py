@@ -23,7 +23,9 @@ class Tile(NamedTuple):
 
 
 ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128)
-NARROW = 2048  # columns; so few are spread thinly, to give every multiprocessor some
+# So few columns are spread thinly, to give every multiprocessor some. The table is for models whose hidden size is at
+# most this: at twice that it lost to the GEMM.
+NARROW = 1024
 SHALLOW = 2048  # channels
 
 _START, _END = Release.AT_START, Release.AT_END
@@ -48,7 +50,7 @@ TILES = (
 
 def tile_for(rows: int, columns: int, depth: int, normed: bool, gated: bool) -> Tile | None:
     """Every program repeats a norm, so a projection with one takes wide tiles."""
-    if rows > ROW_LIMITS[-1]:
+    if rows > ROW_LIMITS[-1] or min(columns, depth) > NARROW:
         return None
     kind = 2 if gated else 0 if normed or columns > NARROW else 1 if depth <= SHALLOW else 3
     return TILES[bisect_left(ROW_LIMITS, rows)][kind]
