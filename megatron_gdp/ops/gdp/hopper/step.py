@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ...arithmetic.launch import await_inputs, launch
+from ...arithmetic.launch import await_inputs, launch, prefetch
 from ...paths.kernel import load_node, owned
 from .. import chunk, settings
 from ..layout import Geometry, Memory
@@ -121,11 +121,17 @@ def replay(
 
     row = gl.arange(0, 32, LANES)
     place, alive = ring_row(path, first, row, S, RING), row < live * M
-    gates = gl.load(g + place // M * S.heads, alive, 0.0), gl.load(beta + place * S.heads, alive, 0.0)
+    g, beta = g + place // M * S.heads, beta + place * S.heads
     row, key = wide_axes(keys)
-    async_copy.async_copy_global_to_shared(
-        keys, k + (ring_row(path, first, row, S, RING) * (S.groups * K) + key), row < live * M
-    )
+    k += ring_row(path, first, row, S, RING) * (S.groups * K) + key
+    # Only the rings are fetched ahead. The state would hold up the convolution's loads.
+    prefetch(gl.where(alive, g, inputs[3]))
+    prefetch(gl.where(alive, beta, inputs[4]))
+    for line in gl.static_range(0, K, 64):
+        prefetch(inputs[1] + gl.where(alive, place, first % RING * M) * (S.groups * K) + line)
+    await_inputs()
+    gates = gl.load(g, alive, 0.0), gl.load(beta, alive, 0.0)
+    async_copy.async_copy_global_to_shared(keys, k, row < live * M)
     token, key = wide_axes(queries)
     offset = first - position + stored(path, first, token)
     async_copy.async_copy_global_to_shared(queries, q + (offset * (S.groups * K) + key), (offset >= 0) & (token < live))
@@ -198,13 +204,13 @@ def warp_step_kernel(
         rounded + slot * STATE + within,
         carried + turn.to(gl.int64) * STATE + within,
     )
-    await_inputs()
     if RING == C:
         replay(inputs, states, out, (position, drafts, end), None, base, scale, S, RING, CHANNELS)
     elif paths is None:
         for first in range(base, end, C):
             replay(inputs, states, out, (position, drafts, end), None, first, scale, S, RING, CHANNELS)
     else:
+        await_inputs()
         # Where the state is written, the first round does that as draft -1, and then takes every path.
         # No bound is carried from path to path: Triton 3.6 drops a loop's variable that only bounds an inner loop.
         opened, own_round = drafts // C * C, turn // requests
