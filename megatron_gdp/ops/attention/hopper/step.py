@@ -1,7 +1,6 @@
 """`split_kernel` for a few rows, with the keys along the long side of the products, and several pages at a time.
 
 Only the sums of values then wait for each other. New keys go straight into the fetched pages, in shared memory.
-The segment and page tables are read while the kernel before this one still runs.
 """
 
 import triton.language as tl
@@ -88,22 +87,20 @@ def group_split_kernel(
     SOFTMAX: gl.constexpr = gl.BlockedLayout([1, 2], [ROWS // 4, 128 // ROWS], [4, 1], [1, 0])
     dtype: gl.constexpr = k.dtype
     segment, group = gl.program_id(0) // S.groups, gl.program_id(0) % S.groups
+    keys = warps.tiles(PAGES, PAGE_TOKENS, D, dtype), warps.barriers(1)
+    values = warps.tiles(PAGES, PAGE_TOKENS, D, dtype), warps.barriers(1)
+    warps.publish()
+    await_inputs()  # before the tables too: a caller may have just written them
     start, tokens, slot, position, _, confirmed = step_part(segments, segment, MAX_STEP, 1)
     end, table, column = position + tokens, pages + slot * table_width, group * D
     last = tl.cdiv(end, PAGE_TOKENS)
     if (slot < 0) | (tokens <= 0) | (gl.program_id(1) * SPLIT_PAGES >= last):
-        await_inputs()
         return
-    keys = warps.tiles(PAGES, PAGE_TOKENS, D, dtype), warps.barriers(1)
-    values = warps.tiles(PAGES, PAGE_TOKENS, D, dtype), warps.barriers(1)
-    warps.publish()
     homes = find_homes(table, gl.program_id(1) * SPLIT_PAGES, last, PAGES)
     # A new token takes the row of its position, modulo WIDE_ROWS, so that one tile serves any page.
     row, channel = warps.axes(WIDE_ROWS, D, WIDE)
     token = (row - position) & (WIDE_ROWS - 1)
     origin, stored, live = in_pages(table, position, (start, token, token < tokens))
-
-    await_inputs()
     asked = gl.load(
         locate(q, start, row // S.members, group, row % S.members * D + channel, S), row < tokens * S.members, 0.0
     )
