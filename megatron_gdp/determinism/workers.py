@@ -41,7 +41,7 @@ class Worker[Job, Result]:
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        context = multiprocessing.get_context(self._method)  # CUDA does not survive a fork of this process
+        context: Any = multiprocessing.get_context(self._method)  # CUDA does not survive a fork of this process
         pipe, far_end = context.Pipe()
         process = context.Process(target=_serve, args=(self._work, far_end), daemon=True)
         process.start()
