@@ -49,8 +49,8 @@ class Engine:
         self._speculation, self._learned = speculation, speculation.learned
         self._pace = None
         if speculation.adaptive:
-            plain = step_costs(model, context, None)[1] if self._learned else None
-            self._pace = Pace(step_costs(model, context, self._learned), HOST, context.max_requests, plain)
+            plain = step_costs(model, context, Speculation())[1] if self._learned else None
+            self._pace = Pace(step_costs(model, context, speculation), HOST, context.max_requests, plain)
         self._caching = caching and (context.pools.snapshots > 0 or not context.recurrent)
         self._runner: GraphRunner | None = self._new_runner()
         self._stats = Stats()

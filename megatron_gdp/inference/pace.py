@@ -10,7 +10,7 @@ from ..ops.batch import MAX_STEP
 
 type Floats = NDArray[np.float64]
 
-# Steps between decisions: during a large batch's trial, after a change, and once they keep agreeing.
+# Steps between decisions: during a large batch's trial, after a change, and once they keep agreeing or learn nothing.
 SHORTEST_INTERVAL, INTERVAL, LONGEST_INTERVAL = 2, 4, 16
 MEMORY, SAMPLE_MEMORY = 0.99, 0.97  # what a step leaves of the evidence on the drafter, and on one sample
 LARGEST_BATCH = 4  # the most samples that a step counts as for the drafter, so that a large batch is forgotten too
@@ -21,6 +21,7 @@ BAD_LUCK = 0.12  # the last of n samples gets fewer drafts accepted than its rec
 MARGIN = 1.03  # by which another width must promise to be faster
 TRIAL = 16  # first drafts of a head that are verified, at the start and after a rest, before drafting may stop
 PROBING = 0.005  # of a step without drafts, saved up until it pays for one with a draft
+CHEAPEST_PROBE = 0.25  # of a step, since changing the width keeps the host busy too
 MOST_CREDIT = 32  # in plain steps: how much of what a head has saved it may lose again before it rests
 PROMISE = 1.25  # a head does not rest if it would speed up the average sample by this much
 REST = 512  # steps
@@ -85,22 +86,26 @@ class Pace:
 
     def due(self, samples: int) -> bool:
         """Count a step for so many samples, and say whether to `decide` first."""
+        if self.resting:
+            self._rest -= samples > 0
+            return False
         self._steps += samples > 0
         return samples > 0 and (self._steps >= self._interval or not self._load / 2 < samples < 2 * self._load)
 
     def decide(self, slots: Sequence[int], left: Sequence[int], waiting: bool) -> None:
         """`left` is how many tokens each sample may still need, and `waiting` whether others wait to replace them."""
         seated, before = np.asarray(slots), self.width
-        if self.resting or self._lapsed[seated].any():
-            self._rest -= min(self._steps, self._rest)
-        else:
+        if not self._lapsed[seated].any():
             self._learn()
             self._choose(seated, left, waiting)
         self._lapsed[seated] |= self.resting
-        self._interval = min(max(2 * self._steps, INTERVAL), LONGEST_INTERVAL) if self.width == before else INTERVAL
-        self._steps, self._load = 0, len(slots)
-        if self.width > 1 and self._brief_trial(len(slots)):
+        if self.width == 1:
+            self._interval = LONGEST_INTERVAL
+        elif self._brief_trial(len(slots)):
             self._interval = SHORTEST_INTERVAL
+        else:
+            self._interval = min(max(2 * self._steps * (self.width == before), INTERVAL), LONGEST_INTERVAL)
+        self._steps, self._load = 0, len(slots)
 
     def _brief_trial(self, samples: int) -> bool:
         """So many samples show in a step or two, with a draft each, whether there is anything to gain."""
@@ -138,7 +143,7 @@ class Pace:
     def _fastest(self, speeds: Floats, costs: Floats, now: int, samples: int) -> int:
         """The best width, among those with drafts if a trial is due."""
         self._idle = self._idle + self._steps if self.width == 1 else 0
-        if self._idle * PROBING > costs[:2][-1] / costs[0] - 1:
+        if self._idle * PROBING > max(costs[:2][-1] / costs[0] - 1, CHEAPEST_PROBE):
             self._trial = max(self._trial, 1)
         speeds[now] *= MARGIN
         if self._trial > 0:

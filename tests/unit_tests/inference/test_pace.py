@@ -62,7 +62,7 @@ def test_it_comes_close_to_the_best_fixed_width_without_flapping(samples, accept
     best = max(run(pace, samples, acceptance, 1000)[1] for pace in fixed_paces())
     used, speed = run(new_pace(), samples, acceptance, 1000)
     assert speed > 0.96 * best
-    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 12  # a probe is two changes
+    assert sum(a != b for a, b in itertools.pairwise(used)) < len(used) / 20
 
 
 @pytest.mark.parametrize("samples", [1, 32, 256])
@@ -139,8 +139,7 @@ def test_a_long_request_keeps_the_head_awake():
 
 def test_a_sample_that_has_yet_to_start_does_not_widen_a_rest():
     run(pace := new_pace(plain=PLAIN), 1, 0, 50)
-    pace.decide([5], [100], False)
-    assert pace.resting and pace.width == 1
+    assert {step(pace, np.random.default_rng(0), [5], 1)[0] for _ in range(50)} == {1} and pace.resting
 
 
 def test_load_alone_narrows_it():
