@@ -6,7 +6,6 @@ tools/performance_page.py turns the result into a page.
 
 import contextlib
 import itertools
-import os
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ from benchmarks.baseline import against, check_out
 from benchmarks.cases import CEILINGS, select
 from benchmarks.entry import Trial
 from benchmarks.results import ROOT, Record, compare, environment, ratio
-from benchmarks.session import WORKER_ENVIRONMENT, Results, Session
+from benchmarks.session import Results, Session
 
 
 def measure_ceilings(session: Session, seconds: float) -> dict[str, float]:
@@ -76,7 +75,6 @@ class Benchmark:
             except ValueError as error:
                 print(f"error: {error}", file=sys.stderr)
                 return 2
-            os.environ.update(WORKER_ENVIRONMENT)
             results = self._measure(trials)
         for case in compare(results, {}):
             each = ", ".join(f"{peer} {ratio(value)}" for peer, value in case["speedups"].items())

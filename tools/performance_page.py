@@ -7,7 +7,7 @@ from typing import Any
 
 import tyro
 from benchmarks.entry import OURS
-from benchmarks.results import ROOT, ratio
+from benchmarks.results import ROOT, ratio, source_hashes
 
 type Json = dict[str, Any]
 
@@ -87,12 +87,19 @@ def agreement(cases: list[Json]) -> str:
     return " ".join(lines)
 
 
+def staleness(document: Json) -> list[str]:
+    """A paragraph, unless today's sources are the ones that were timed."""
+    same = document["sources"] == source_hashes()
+    return [] if same else ["**These figures are from older code.** The sources have changed since they were measured."]
+
+
 def page(document: Json) -> str:
     cases = [case for group in GROUPS for case in document["cases"] if case["group"] == group]
     ceilings = document["ceilings"]
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version)
     parts = [
         "# Performance",
+        *staleness(document),
         f"Measured on one {document['gpu']} with {versions}. A speed-up is the fastest peer's time over ours, as a "
         "geometric mean where a case has several sizes. **Bold** marks one below 1, where the peer wins.",
         table(
@@ -135,7 +142,8 @@ def readme(text: str, document: Json) -> str:
         for work, sizes in headlines(document).items()
     ]
     chart = "![The speed-ups of the table below, as bars](docs/performance.svg)"
-    return f"{before}{START}\n{chart}\n\n{table(['Work', 'Fastest peer', 'Speed-up'], rows)}\n{END}{after}"
+    parts = "\n\n".join([*staleness(document), chart, table(["Work", "Fastest peer", "Speed-up"], rows)])
+    return f"{before}{START}\n{parts}\n{END}{after}"
 
 
 def main(results: Path = ROOT / "docs/performance.json", root: Path = ROOT) -> None:

@@ -20,15 +20,19 @@ SOURCES = ("megatron_gdp/**/*.py", "tools/benchmark.py", "tools/benchmarks/*.py"
 LIBRARIES = ("torch", "triton", "megatron-core", "fla-core", "flashinfer-python", "transformer-engine")
 
 
+def source_hashes() -> dict[str, str]:
+    sources = sorted(path for pattern in SOURCES for path in ROOT.glob(pattern))
+    return {str(path.relative_to(ROOT)): hashlib.sha256(path.read_bytes()).hexdigest() for path in sources}
+
+
 def environment() -> dict[str, Any]:
     installed = {(found.name or "").replace("_", "-"): found.version for found in importlib.metadata.distributions()}
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    sources = sorted(path for pattern in SOURCES for path in ROOT.glob(pattern))
     return {
         "gpu": torch.cuda.get_device_name(0),
         "versions": {"driver": subprocess.check_output(query, text=True).split()[0], "cuda": torch.version.cuda}
         | {name: installed.get(name) for name in LIBRARIES},
-        "sources": {str(path.relative_to(ROOT)): hashlib.sha256(path.read_bytes()).hexdigest() for path in sources},
+        "sources": source_hashes(),
     }
 
 

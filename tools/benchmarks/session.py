@@ -32,6 +32,7 @@ OUT_OF_MEMORY, MEMORY_WAIT = re.compile("out of memory|ALLOC_FAILED"), 3.0
 
 class Session:
     def __init__(self, trials: Sequence[Trial], candidates: int) -> None:
+        os.environ.update(WORKER_ENVIRONMENT)
         multiprocessing.set_forkserver_preload(PRELOADED)
         work = partial(obey, candidates=candidates)
         self._workers = {trial.process: Worker(work, NO_LIMIT, "forkserver") for trial in trials}

@@ -1,17 +1,21 @@
 """The benchmark's bookkeeping, on made-up times. Its measurements need a GPU and the peers."""
 
+import contextlib
 import json
+import os
 import time
 from dataclasses import replace
+from unittest import mock
 
 import performance_page
 import pytest
+import torch
 import triton
 from benchmarks import floors, session, sizes
 from benchmarks.agreement import agreement
 from benchmarks.baseline import against, check_out
 from benchmarks.cases import TRIALS, select
-from benchmarks.results import ROOT, Record, compare
+from benchmarks.results import ROOT, Record, compare, source_hashes
 from benchmarks.timing import summarize
 from benchmarks.tuning import likeliest
 
@@ -32,6 +36,13 @@ def results(case, times):
     left = {contender: iter(values) for contender, values in times.items()}
     drawn = {trial: next(left[trial.contender]) for trial in select((case,))}
     return {trial: summarize([us]) if us else {"error": "it broke"} for trial, us in drawn.items()}
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """A session sets variables for its workers."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
@@ -147,7 +158,7 @@ def test_the_page_shows_losses_and_a_failed_peer_gives_no_speedup():
 def test_one_command_writes_the_page_the_chart_and_the_readmes_table(tmp_path):
     pytest.importorskip("matplotlib")
     path, readme = tmp_path / "docs/performance.json", tmp_path / "README.md"
-    Record(path, HEADER).write(results("prefill", TIMES), {})
+    Record(path, HEADER | {"sources": source_hashes()}).write(results("prefill", TIMES), {})
     readme.write_text("no markers")
     with pytest.raises(SystemExit, match="lacks the lines"):
         performance_page.main(path, tmp_path)
@@ -163,3 +174,23 @@ def test_a_peer_tries_the_launch_settings_that_have_won_before_any_other():
     configs = [triton.Config({"BK": tile}, warps) for tile in (32, 64, 128) for warps in (2, 4, 8)]
     tried = likeliest("chunk_scaled_dot_kkt_fwd_kernel", configs, 3)
     assert [(config.kwargs["BK"], config.num_warps) for config in tried] == [(64, 2), (128, 2), (32, 4)]
+
+
+def test_figures_from_other_sources_are_marked_as_older():
+    document = HEADER | {"ceilings": {}, "cases": compare(results("prefill", TIMES), {})}
+    for sources, older in ((source_hashes(), False), (source_hashes() | {"tools/benchmark.py": "0"}, True)):
+        timed = document | {"sources": sources}
+        texts = performance_page.page(timed), performance_page.readme("<!-- speed --><!-- /speed -->", timed)
+        assert all(("from older code" in text) == older for text in texts)
+
+
+def cuda_is_spoiled(order, candidates):
+    return {"spoiled": torch.cuda._is_in_bad_fork()}, True
+
+
+def test_a_worker_is_forked_from_a_process_that_has_not_touched_cuda(monkeypatch):
+    """Even without a GPU, torch notes that it was asked for one, and refuses CUDA in every later fork."""
+    monkeypatch.setattr(session, "obey", cuda_is_spoiled)
+    trial = select(("decode-b1",))[0]
+    with contextlib.closing(session.Session([trial], 1)) as running:
+        assert running.ask(trial, "warm", 600) == {"spoiled": False}
