@@ -105,8 +105,29 @@ def _resumable_adam() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def refuse_scrambled_optimizer() -> Iterator[None]:
+    """Weights are loaded by name and their master copies by position, so another layout shows as a disagreement."""
+    load_state_dict = DistributedOptimizer.load_state_dict
+
+    def load(optimizer: DistributedOptimizer, stored: Any) -> None:
+        load_state_dict(optimizer, stored)
+        if stored.get("param_state_sharding_type") != "dp_reshardable":
+            return
+        groups = zip(optimizer.shard_float16_groups, optimizer.shard_fp32_from_float16_groups, strict=True)
+        for weight, master in (pair for group in groups for pair in zip(*group, strict=True)):
+            if weight is not None and master is not None and not torch.allclose(weight.float(), master, 2**-6, 1e-6):
+                raise ValueError(
+                    "the checkpoint's optimizer state does not belong to these parameters: it was saved under another "
+                    "--spec or version. Save it there with --dist-ckpt-optim-fully-reshardable, or pass --no-load-optim"
+                )
+
+    with mock.patch.object(DistributedOptimizer, "load_state_dict", load):
+        yield
+
+
+@contextlib.contextmanager
 def pretrain_environment() -> Iterator[None]:
-    """Wrap the parsing of the flags too. With a GPU and Transformer Engine, only the first line applies."""
+    """Wrap the parsing of the flags too. With a GPU and Transformer Engine, only the first and last apply."""
     with contextlib.ExitStack() as stack:
         # It runs make, and the wheel has the helpers built and no Makefile.
         stack.enter_context(mock.patch.object(initialize, "_compile_dependencies", dist.barrier))
@@ -118,6 +139,7 @@ def pretrain_environment() -> Iterator[None]:
             stack.enter_context(
                 mock.patch.object(multi_token_prediction, "is_inference_column_parallel_linear", _nothing)
             )
+        stack.enter_context(refuse_scrambled_optimizer())
         yield
 
 

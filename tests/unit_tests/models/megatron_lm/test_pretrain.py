@@ -94,6 +94,15 @@ def test_a_packed_moe_run_learns_and_resumes_to_the_same_weights(pretrain, tmp_p
         load_checkpoint(tmp_path / "whole")
 
 
+def test_optimizer_state_in_another_order_is_refused(pretrain, tmp_path):
+    flags = [*MODEL, *DATA, "--use-distributed-optimizer", "--train-iters=2"]
+    pretrain(*flags, "--save", tmp_path, "--save-interval=1")
+    flags += ["--load", tmp_path, "--ckpt-step=1", "--spec", "tests.unit_tests.models.megatron_lm.reordered", "spec"]
+    with pytest.raises(AssertionError, match="saved under another --spec"):
+        pretrain(*flags)
+    assert len(pretrain(*flags, "--no-load-optim")) == 1
+
+
 def test_llm_opens_the_run_at_its_tracked_step(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     (run / "iter_0000003").mkdir()
