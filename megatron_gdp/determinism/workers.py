@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Literal
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,12 @@ def _serve(work: Work[Any, Any], pipe: Connection) -> None:
 class Worker[Job, Result]:
     """Runs `work` in a process of its own. It returns or yields results, each with whether the process can go on."""
 
-    def __init__(
-        self, work: Work[Job, Result], timeout: float, start: Literal["spawn", "forkserver"] = "spawn"
-    ) -> None:
-        self._work, self._timeout, self._method = work, timeout, start
+    def __init__(self, work: Work[Job, Result], timeout: float) -> None:
+        self._work, self._timeout = work, timeout
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        context: Any = multiprocessing.get_context(self._method)  # CUDA does not survive a fork of this process
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork of this process
         pipe, far_end = context.Pipe()
         process = context.Process(target=_serve, args=(self._work, far_end), daemon=True)
         process.start()

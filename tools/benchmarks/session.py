@@ -1,6 +1,5 @@
 """Drive the worker processes: warm every trial up, then time the contenders of one size in alternation."""
 
-import multiprocessing
 import os
 import re
 import threading
@@ -19,13 +18,7 @@ from .trial import Order, Stage, obey
 
 type Results = dict[Trial, Measurement]
 
-PRELOADED = ["torch._dynamo", "torch._inductor.compile_fx", "transformers"]  # most of a worker's start-up
-WORKER_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TORCHINDUCTOR_USE_EXPERIMENTAL_BENCHMARKER": "0",  # or its import starts CUDA, which the forks could not use
-    "TQDM_DISABLE": "1",
-}
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "TQDM_DISABLE": "1"}
 NO_LIMIT = 1e6  # for a worker itself: each order has a limit of its own
 OUT_OF_MEMORY, MEMORY_WAIT = re.compile("out of memory|ALLOC_FAILED"), 3.0
 
@@ -33,9 +26,8 @@ OUT_OF_MEMORY, MEMORY_WAIT = re.compile("out of memory|ALLOC_FAILED"), 3.0
 class Session:
     def __init__(self, trials: Sequence[Trial], candidates: int) -> None:
         os.environ.update(WORKER_ENVIRONMENT)
-        multiprocessing.set_forkserver_preload(PRELOADED)
         work = partial(obey, candidates=candidates)
-        self._workers = {trial.process: Worker(work, NO_LIMIT, "forkserver") for trial in trials}
+        self._workers = {trial.process: Worker(work, NO_LIMIT) for trial in trials}
         self._ended: set[str] = set()  # processes that would have to start again
 
     def ask(self, trial: Trial, stage: Stage, seconds: float) -> Measurement:

@@ -1,6 +1,5 @@
 """The benchmark's bookkeeping, on made-up times. Its measurements need a GPU and the peers."""
 
-import contextlib
 import json
 import os
 import time
@@ -9,7 +8,6 @@ from unittest import mock
 
 import performance_page
 import pytest
-import torch
 import triton
 from benchmarks import floors, session, sizes
 from benchmarks.agreement import agreement
@@ -182,15 +180,3 @@ def test_figures_from_other_sources_are_marked_as_older():
         timed = document | {"sources": sources}
         texts = performance_page.page(timed), performance_page.readme("<!-- speed --><!-- /speed -->", timed)
         assert all(("from older code" in text) == older for text in texts)
-
-
-def cuda_is_spoiled(order, candidates):
-    return {"spoiled": torch.cuda._is_in_bad_fork()}, True
-
-
-def test_a_worker_is_forked_from_a_process_that_has_not_touched_cuda(monkeypatch):
-    """Even without a GPU, torch notes that it was asked for one, and refuses CUDA in every later fork."""
-    monkeypatch.setattr(session, "obey", cuda_is_spoiled)
-    trial = select(("decode-b1",))[0]
-    with contextlib.closing(session.Session([trial], 1)) as running:
-        assert running.ask(trial, "warm", 600) == {"spoiled": False}
