@@ -50,7 +50,7 @@ def workers(monkeypatch):
     class Worker:
         log, answers = [], {}
 
-        def __init__(self, work, timeout, start):
+        def __init__(self, work, timeout):
             self.stopped = False
 
         def run(self, order):
