@@ -100,10 +100,11 @@ class Benchmark:
         record = Record(out, environment() | {"autotune_candidates": self.candidates, "baseline": self.baseline})
         results: Results = {}
         ceilings: dict[str, float] = {}
+        gib = torch.cuda.get_device_properties(0).total_memory / 2**30
         for _, phase in itertools.groupby(trials, lambda trial: trial.group == "core"):
             own = list(phase)
             needed = own if ceilings else [*CEILINGS, *own]
-            with contextlib.closing(Session(needed, self.candidates)) as session:
+            with contextlib.closing(Session(needed, self.candidates, gib)) as session:
                 failed = session.warm_up(needed, self.warm_up_seconds)
                 report_failures(failed)
                 results |= {trial: failed.get(trial, {"error": "not run"}) for trial in own}

@@ -80,7 +80,7 @@ def _engines() -> Iterator[Trial]:
 def _training() -> Iterator[Trial]:
     trial = partial(
         Trial, "train-step", "4x4096", arguments=(PATTERN,), floor=floors.train_step(PATTERN, 4, 4096),
-        tolerance=0.25, rounds=3, whole_model=True, transformer_engine=True, warm_arguments=("M-*-",),
+        tolerance=0.25, rounds=3, gib=100, whole_model=True, transformer_engine=True, warm_arguments=("M-*-",),
     )  # fmt: skip
     yield trial(OURS, "our trainer", "training:ours")
     yield trial(MEGATRON, "megatron trainer", "peer_megatron_training:step")

@@ -24,6 +24,7 @@ class Trial:
     candidates: int | None = None  # fewer launch settings for a peer's autotuned kernels than the run allows
     tolerance: float = 0.05  # of the relative distance from our output; 0 asks for the same bits
     rounds: int = ROUNDS
+    gib: float = 0  # of GPU memory, to hold all contenders of this size at once
     whole_model: bool = False
     transformer_engine: bool = False
     warm_arguments: tuple[Any, ...] = ()  # less work on the same kernels

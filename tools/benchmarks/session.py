@@ -1,5 +1,6 @@
 """Drive the worker processes: warm every trial up, then time the contenders of one size in alternation."""
 
+import math
 import os
 import re
 import threading
@@ -24,8 +25,10 @@ OUT_OF_MEMORY, MEMORY_WAIT = re.compile("out of memory|ALLOC_FAILED"), 3.0
 
 
 class Session:
-    def __init__(self, trials: Sequence[Trial], candidates: int) -> None:
+    def __init__(self, trials: Sequence[Trial], candidates: int, gib: float = math.inf) -> None:
+        """`gib` is the GPU's memory."""
         os.environ.update(WORKER_ENVIRONMENT)
+        self._gib = gib
         work = partial(obey, candidates=candidates)
         self._workers = {trial.process: Worker(work, NO_LIMIT) for trial in trials}
         self._ended: set[str] = set()  # processes that would have to start again
@@ -88,6 +91,17 @@ class Session:
             results[trial] |= {key: value for key, value in ask(trial, "finish").items() if key != "error"}
         return results
 
+    def race_apart(self, trials: Sequence[Trial], seconds: float) -> Results:
+        """One contender after the other, where the GPU cannot hold both."""
+        results: Results = {}
+        for trial in trials:
+            result, ours = self.race([trial], seconds)[trial], results.get(trials[0], {"error": "it comes first"})
+            self._workers[trial.process].stop()
+            if trials[0].contender == OURS and "error" not in ours | result:
+                result |= agreement(ours, result, trial.tolerance)
+            results[trial] = {"error": result["error"]} if "error" in result else result | {"alternated": False}
+        return results
+
     def races(self, sizes: Sequence[Sequence[Trial]], seconds: float) -> Iterator[Results]:
         """In order, except that a size waits for all others if it must start a process again."""
         left = deque(sizes)
@@ -97,7 +111,7 @@ class Session:
                 self._workers[process].stop()
             size = next((size for size in left if self._ended.isdisjoint(trial.process for trial in size)), left[0])
             left.remove(size)
-            yield self.race(size, seconds)
+            yield (self.race if size[0].gib <= self._gib else self.race_apart)(size, seconds)
 
     def close(self) -> None:
         for worker in self._workers.values():
