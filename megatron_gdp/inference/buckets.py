@@ -10,6 +10,7 @@ class Shape(NamedTuple):
     entries: int
     rows: int
     has_prefill: bool
+    alone: bool = False  # a prefill and the spare entry
 
 
 def _round_up(size: int) -> int:
@@ -24,7 +25,8 @@ def bucket(shape: Shape, width: int, max_requests: int, max_rows: int) -> Shape:
         return Shape(entries, entries * width, False)
     # Rows and entries vary apart here, so entries go by powers of 4. The spare one owns the spare rows.
     entries = 4 ** (((shape.entries - 1).bit_length() + 1) // 2)
-    return Shape(min(entries, max_requests) + 1, min(_round_up(max(shape.rows, SMALL_ROWS)), max_rows), True)
+    rows = min(_round_up(max(shape.rows, SMALL_ROWS)), max_rows)
+    return Shape(min(entries, max_requests) + 1, rows, True, entries == 1)
 
 
 def plan_table(entries: list[tuple[int, int]], shape: Shape) -> list[tuple[int, int, int]]:

@@ -182,7 +182,13 @@ class DynamicInferenceContext:
         self._paged.keep_paths(moves, self.page_table)
 
     def pass_context(
-        self, segments: Tensor, has_prefill: bool, max_step: int | None = None, paths: Tensor | None = None
+        self,
+        segments: Tensor,
+        has_prefill: bool,
+        max_step: int | None = None,
+        paths: Tensor | None = None,
+        alone: bool = False,
     ) -> PassContext:
         """What the layers need to run `segments` on these slots. Only attention takes a larger `max_step` than ours."""
-        return PassContext(Batch(segments, max_step or self.max_step, has_prefill, self.page_table, paths), self.caches)
+        batch = Batch(segments, max_step or self.max_step, has_prefill, self.page_table, paths, alone=alone)
+        return PassContext(batch, self.caches)

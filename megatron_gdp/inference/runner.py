@@ -73,6 +73,8 @@ class GraphRunner:
         return self._graphs[shape, extras, width]
 
     def _capture(self, shape: Shape, extras: Extras, width: int) -> None:
+        self._set_plan([], shape)
+        self._step.compile(shape, width)
         self.warm_up(shape, extras, width)
         # Graphs can share their memory in any order, because a step's results are copied out before the next starts.
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)

@@ -14,7 +14,6 @@ class Extras(IntFlag):
     TOP_LOGPROBS = 2
     NOISE = 4  # for a learned drafter, which otherwise takes a plain argmax
     SHARING = 8  # of rows, by the confidence of a learned drafter
-    ALL = PENALTIES | TOP_LOGPROBS | NOISE | SHARING
     RESTING = 16  # less work: the learned drafter is left out
 
     @classmethod

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..models import GDPModel
+from ..ops.arithmetic.launch import compiling_together
 from ..ops.checks import INTEGERS, check_tensor
 from ..ops.drafting import Ahead, follow_step, recall_drafts, share_rows
 from ..ops.logprobs import rank_logits
@@ -48,7 +49,7 @@ class DeviceStep:
             plan, width = share_rows(plan, context.drafts.confidences, shape.rows, count), 1 + count
 
         layout = self._lay_out(plan, shape.rows, width - 1)
-        verifying = context.pass_context(layout.segments, shape.has_prefill, width, layout.paths)
+        verifying = context.pass_context(layout.segments, shape.has_prefill, width, layout.paths, shape.alone)
         features = self._model.features(layout.tokens, verifying, learned.name if learned else None)
         table, heads = self._pick(self._logits(features.hidden, layout, shape.has_prefill), layout, extras)
         if learned:
@@ -59,6 +60,16 @@ class DeviceStep:
             committed = context.pass_context(following.segments, shape.has_prefill, width)
             learned.follow(Round(context, features, following, committed, count, Extras.NOISE in extras, rated))
         return Results(table, width, features.hidden)
+
+    @torch.no_grad()
+    def compile(self, shape: Shape, width: int) -> None:
+        """The model's and the sampler's kernels side by side, where a first step would compile them one by one."""
+        context = self._context
+        layout = self._lay_out(self.plan[: shape.entries], shape.rows, width - 1)
+        verifying = context.pass_context(layout.segments, shape.has_prefill, width, layout.paths, shape.alone)
+        with compiling_together(context.device):  # so nothing in here may index by what a kernel gives
+            hidden = self._model.features(layout.tokens, verifying).hidden
+            self._pick(self._logits(hidden, layout, shape.has_prefill), layout, Extras.NONE)
 
     def _lay_out(self, plan: Tensor, rows: int, count: int) -> Layout:
         context = self._context

@@ -54,7 +54,8 @@ class Batch:
 
     With `paths`, from `trace_paths`, a segment's drafts are a tree, and each sees only its ancestors. Caches store them
     in the order of their rows, like a chain, until `Rings.keep_paths` moves the accepted ones to their positions.
-    With `bidirectional`, attention lets every row of a segment see all of it.
+    With `bidirectional`, attention lets every row of a segment see all of it. `alone` says that all segments but one
+    are padding, which lets a long prefill run faster and changes no bit.
     """
 
     segments: Tensor
@@ -63,6 +64,7 @@ class Batch:
     pages: Tensor | None = None
     paths: Tensor | None = None
     bidirectional: bool = False
+    alone: bool = False
 
     def check(self, device: torch.device, cached: bool) -> None:
         check_table("batch.segments", self.segments, ["segments", len(Column)], torch.int32, device)

@@ -10,6 +10,15 @@ FLOATS = (*HALF, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
 
+def _matches(sizes: torch.Size, shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for axis, want in enumerate(shape):  # noqa: SIM110  (a generator takes three times as long)
+        if not isinstance(want, str) and want != sizes[axis]:
+            return False
+    return True
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -20,16 +29,13 @@ def check_tensor(
     """Raise an error that names the argument. A string in `shape` names an axis of any size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if shape is not None and (
-        tensor.dim() != len(shape)
-        or any(not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape, strict=True))
-    ):
+    if shape is not None and not _matches(tensor.shape, shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(map(str, shape))}]")
     if dtypes is not None and tensor.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on device {tensor.device}; expected {device}, like the other arguments")
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on device {tensor.device}; expected a CUDA device or the CPU")
 
 

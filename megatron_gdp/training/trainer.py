@@ -38,6 +38,11 @@ def _figures(sums: Tensor) -> dict[str, list[float]]:
     return {"loss": loss.tolist(), "accuracy": accuracy.tolist()}
 
 
+def _means(sums: dict[str, Tensor]) -> tuple[float, HeadFigures]:
+    loss, targets = sums["model"].tolist()
+    return loss / max(targets, 1), {name: _figures(part.cpu()) for name, part in sums.items() if name != "model"}
+
+
 class Trainer:
     def __init__(self, model: GDPModel, arguments: Arguments, schedule: Schedule) -> None:
         config, self.groups = model.config, model.pg_collection
@@ -93,9 +98,11 @@ class Trainer:
         self.scheduler.step(1)
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        loss, heads = self._run(batches, self.schedule.global_batch_size, False)
+        sums = self._run(batches, self.schedule.global_batch_size, False)
+        norm = self._update()  # queued before the host waits for the loss
+        loss, heads = _means(sums)
         self._check_finite("training loss", loss)
-        norm = self._check_finite("gradient norm", float(self._update()))
+        norm = self._check_finite("gradient norm", float(norm))
         return StepResult(loss, self.optimizer.param_groups[0]["lr"], norm, heads)
 
     @torch.no_grad()
@@ -116,7 +123,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, batches: Iterator[MicroBatch], rows: int) -> tuple[float, HeadFigures]:
-        loss, heads = self._run(batches, rows, True)
+        loss, heads = _means(self._run(batches, rows, True))
         return self._check_finite("validation loss", loss), heads
 
     @torch.no_grad()
@@ -149,8 +156,8 @@ class Trainer:
         sums = scores | {"model": torch.stack([loss.double(), targets.double()])}
         return total, lambda total: (total, targets, {name: part.detach().double() for name, part in sums.items()})
 
-    def _run(self, batches: Iterator[MicroBatch], rows: int, forward_only: bool) -> tuple[float, HeadFigures]:
-        """The mean loss of at least `rows` rows and the heads' figures, the same on every rank."""
+    def _run(self, batches: Iterator[MicroBatch], rows: int, forward_only: bool) -> dict[str, Tensor]:
+        """The model's and each head's sums over at least `rows` rows, the same on every rank."""
         sums = get_forward_backward_func()(
             forward_step_func=self._forward,
             data_iterator=batches,
@@ -168,10 +175,8 @@ class Trainer:
         dist.all_reduce(totals, group=self.groups.dp_cp)
         if self.groups.pp.size() > 1:
             dist.all_reduce(totals, group=self.groups.pp)
-        parts = totals.cpu().split([part.numel() for part in sums[0].values()])
-        named = {name: part.view_as(like) for (name, like), part in zip(sums[0].items(), parts, strict=True)}
-        loss, targets = named.pop("model").tolist()
-        return loss / max(targets, 1), {name: _figures(part) for name, part in named.items()}
+        parts = totals.split([part.numel() for part in sums[0].values()])
+        return {name: part.view_as(like) for (name, like), part in zip(sums[0].items(), parts, strict=True)}
 
     def _check_finite(self, name: str, value: float) -> float:
         """`value` is the same on every rank, so all of them stop."""

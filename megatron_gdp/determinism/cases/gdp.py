@@ -21,8 +21,8 @@ from ...ops.gdp.reverse_scan import reverse_scan_kernel
 from ...ops.gdp.scan import scan_kernel
 from ...ops.gdp.state_gradients import state_gradients_kernel
 from ...ops.gdp.step import mix_step_kernel, step_kernel
+from ...ops.segments import cut_piece, plan_spans
 from ...ops.segments import kernel as segment_kernels
-from ...ops.segments import plan_spans
 from ..entry import Batching, Case, Entry, Setting
 from ..forcing import choices
 
@@ -168,6 +168,16 @@ ENTRIES = [
         [
             Case("packed", lambda device: (packed_segments([0, 3, 2700, 20, 0, 41], device), 2764, 20, 0, 10)),
             Case("cached", lambda device: (*cached_segments(SMALL, 4, 5, device), 20, 4, 10)),
+        ],
+    ),
+    Entry(
+        "pieces",
+        [segment_kernels.piece_kernel],
+        cut_piece.kernel,
+        cut_piece.reference,
+        [
+            Case("packed", lambda device: (packed_segments([0, 3, 700, 20, 0, 41], device), 64, 728, 0, 10)),
+            Case("cached", lambda device: (cached_segments(SMALL, 4, 5, device)[0], 16, 80, 4, 10)),
         ],
     ),
     both_sides(

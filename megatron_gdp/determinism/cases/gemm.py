@@ -16,7 +16,7 @@ from ..entry import Batching, Case, Entry
 from ..forcing import choices
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EVERY_TILE = [GENERAL, *(tile for line in TILES for tile in line)]
+EVERY_TILE = [GENERAL, *TILES]
 
 
 def varied(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:

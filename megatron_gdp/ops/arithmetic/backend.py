@@ -13,6 +13,10 @@ def uses_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda or interpreted
 
 
+def first_tensor(args: tuple[object, ...]) -> Tensor:
+    return args[0] if isinstance(args[0], Tensor) else first_tensor(args[1:])
+
+
 @dataclass(frozen=True)
 class Twins[**P, R]:
     """A kernel launcher and the eager function with the same signature and the same bits."""
@@ -21,5 +25,4 @@ class Twins[**P, R]:
     reference: Callable[P, R]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        tensor = next(arg for arg in args if isinstance(arg, Tensor))
-        return (self.kernel if uses_kernels(tensor) else self.reference)(*args, **kwargs)
+        return (self.kernel if uses_kernels(first_tensor(args)) else self.reference)(*args, **kwargs)

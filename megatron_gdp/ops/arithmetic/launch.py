@@ -2,6 +2,9 @@
 
 import contextvars
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +15,25 @@ from triton.language.extra import cuda
 
 from . import cache_keys, mangling  # noqa: F401
 from .assembler import GUARDED
+from .backend import first_tensor
 
 # Gluon changes from release to release, so its kernels run only on the one whose bits were compared on a GPU.
 RUNS_GLUON = triton.__version__.startswith("3.6.")
+PROCESSORS = 132  # of the H100 and H200, which the launch settings are tuned for
+
+_queued = contextvars.ContextVar[set[Any] | None]("queued", default=None)
+
+
+@functools.cache
+def _is_hopper(driver: triton.backends.DriverBase, device: int) -> bool:
+    with torch.cuda.device(device):
+        return driver.get_current_target().arch == 90
+
+
+def runs_gluon(like: Tensor) -> bool:
+    """Whether the Hopper schedules can run on this tensor's device."""
+    interpreted = triton.knobs.runtime.interpret
+    return RUNS_GLUON and not interpreted and _is_hopper(triton.runtime.driver.active, like.get_device())
 
 
 @functools.cache
@@ -28,7 +47,12 @@ def _descriptor_scratch(size: int, alignment: int, stream: int | None) -> Tensor
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
     triton.set_allocator(_descriptor_scratch)
-    kernel[grid](*args, enable_fp_fusion=False, enable_reflect_ftz=False, ptx_options=GUARDED, **options)
+    queued = _queued.get()
+    compiled = kernel.run(*args, grid=grid, warmup=queued is not None, **options)
+    if queued is not None and isinstance(compiled, triton.FutureKernel):
+        queued.add(compiled)
+    # Our constants never change, and comparing them anew at each launch would take a third of its time.
+    kernel.used_global_vals = {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **options: Any) -> None:
@@ -38,12 +62,27 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, 
     """
     if 0 in grid:
         return
-    device = next(arg for arg in args if isinstance(arg, Tensor)).get_device()
+    device = first_tensor(args).get_device()
+    options.update(enable_fp_fusion=False, enable_reflect_ftz=False, ptx_options=GUARDED)
     if early and device >= 0:
         options["launch_pdl"] = _has_dependent_launch(device)
     # A context of its own leaves the caller's Triton allocator alone.
     with torch.cuda.device(device):
         contextvars.copy_context().run(_run, kernel, grid, args, options)
+
+
+@contextmanager
+def compiling_together(device: torch.device) -> Iterator[None]:
+    """Inside, `launch` runs nothing and leaves its outputs unwritten. On exit those kernels are ready to run."""
+    queued: set[Any] = set()
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as threads:
+        token = _queued.set(queued)
+        try:
+            with triton.AsyncCompileMode(threads, ignore_errors=True):  # an error leaves the mode on otherwise
+                yield
+        finally:
+            _queued.reset(token)
+        list(threads.map(lambda future: future.result().run, queued))  # which builds and loads its launcher
 
 
 @triton.jit

@@ -88,7 +88,7 @@ def prefill(
         return
     q, gate = all_spaced(heads)[:2]
     shared = (pages, spaced(out), lse, 0 if pages is None else pages.shape[1], len(out), scale * eager.LOG2_E, shape)
-    if settings.on_hopper(settings.GROUP_PREFILL, shape.head_dim):
+    if settings.on_hopper(settings.GROUP_PREFILL, shape.head_dim, out):
         sources = [heads.k, heads.v, *((None, None) if fresh is None else (fresh.k, fresh.v))]
         launch(
             group_prefill_kernel,

@@ -3,10 +3,9 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
+from torch import Tensor
 
-from ..arithmetic.launch import RUNS_GLUON
+from ..arithmetic.launch import runs_gluon
 
 
 class Launch(NamedTuple):
@@ -47,8 +46,6 @@ def choose(table: dict[int, Launch], head_tile: int) -> Launch:
     return table[max(head_tile, min(table))]
 
 
-def on_hopper(table: Container[int], head_dim: int) -> bool:
+def on_hopper(table: Container[int], head_dim: int, like: Tensor) -> bool:
     """Whether a schedule in hopper/ runs instead of the portable one."""
-    if not RUNS_GLUON or triton.knobs.runtime.interpret or head_dim not in table:
-        return False
-    return tl.target_info.current_target().arch == 90
+    return head_dim in table and runs_gluon(like)

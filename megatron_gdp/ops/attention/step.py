@@ -207,7 +207,8 @@ def step(
     parts = tuple(out.new_empty(groups, splits, rows, size, dtype=torch.float32) for size in (1, 1, shape.head_tile))
     shared = (pages, parts, width, scale * eager.LOG2_E, shape, max_step)
 
-    if paths is None and rows <= settings.GROUP_STEP_ROWS and settings.on_hopper(settings.GROUP_STEP, shape.head_dim):
+    fits = paths is None and rows <= settings.GROUP_STEP_ROWS
+    if fits and settings.on_hopper(settings.GROUP_STEP, shape.head_dim, out):
         at_once = settings.GROUP_STEP[shape.head_dim][groups > settings.FEW_GROUPS]
         launch(
             group_split_kernel,

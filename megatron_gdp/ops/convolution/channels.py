@@ -1,5 +1,7 @@
 """What both directions share: a program slides a window along one span of tokens, for one tile of head vectors."""
 
+import functools
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,7 @@ from .layout import Front
 L2_EPS = tl.constexpr(layout.L2_EPS)
 
 
+@functools.cache
 def tile_counts(shape: Geometry, at: Front, tile: int) -> tuple[int, int, int]:
     """How many tiles of `tile` channels v, k and q take."""
     return (

@@ -12,7 +12,7 @@ from ..segments.kernel import COLUMNS, SLOT, load_span, prefill_part, step_part
 from . import channels as shared
 from .layout import Front, Weights
 
-SPAN_SETTINGS = {"TILE": 256, "num_warps": 1, "AHEAD": 4}
+SPAN_SETTINGS = {"TILE": 256, "num_warps": 1, "AHEAD": 2}  # more ahead slows a scan that runs beside it
 DECODE_SETTINGS = {"TILE": 256, "num_warps": 1, "AHEAD": 1}
 VERIFY_SETTINGS = {"TILE": 512, "num_warps": 2, "AHEAD": 4}
 GATE_TOKENS = tl.constexpr(8)

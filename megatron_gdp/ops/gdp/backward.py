@@ -30,7 +30,7 @@ def backward(
     grads = Stream.empty(len(out_grad), shape, out_grad.dtype, out_grad.device)
     if len(out_grad) == 0:  # an empty tensor has no descriptor
         return grads, initial_grad
-    if settings.gradients_on_hopper(shape):
+    if settings.gradients_on_hopper(shape, segments):
         gradients(blocks, stream, out_grad, marks, saved, saved_grads, grads, shape, scale)
     else:
         pairs = pair_gradients(

@@ -8,7 +8,7 @@ With S the [V, K] state at a chunk's start, gamma the running log decay and i, j
     S' = exp(gamma_end) * S + sum over j of exp(gamma_end - gamma_j) * beta_j * residual_j (x) k_j
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -228,8 +228,10 @@ def prefill(
     max_step: int,
     shape: Geometry,
     scale: float,
+    ready: Callable[[], None] = lambda: None,
 ) -> None:
-    """Write the outputs of the prefill parts."""
+    """Write the outputs of the prefill parts. `ready` is called before the states are read."""
+    ready()
     if parts := [part for part in split(segments, max_step, shape.chunk_tokens)[1] if part.tokens]:
         resume(stream, out, parts, memory, shape, scale)
 

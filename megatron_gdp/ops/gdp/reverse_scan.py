@@ -78,7 +78,7 @@ def reverse_scan(
 ) -> Saved:
     grads = empty_saved(blocks, out_grad, shape)
     inputs = (stream.q, stream.k, out_grad, *prepared)
-    if settings.on_hopper(shape):
+    if settings.on_hopper(shape, segments):
         launch_scan(segments, (*inputs, None, final_grad, initial_grad, None, *grads, len(blocks), 0), shape)
     else:
         arguments = (segments, *inputs, final_grad, initial_grad, *grads, len(blocks))

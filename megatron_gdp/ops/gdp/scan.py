@@ -1,5 +1,6 @@
 """The forward scan over prepared chunks, for training and prefill."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -95,7 +96,7 @@ def empty_saved(blocks: Tensor, like: Tensor, shape: Geometry) -> Saved:
 
 def launch_scan(segments: Tensor, arguments: tuple[Any, ...], shape: Geometry) -> None:
     grid = lane.grid(segments, shape)
-    if settings.on_hopper(shape):
+    if settings.on_hopper(shape, segments):
         launch(group_scan_kernel, grid, segments, *arguments, shape, **settings.group_scan(shape, grid[0]))
     else:
         launch(scan_kernel, grid, segments, *arguments, shape, **settings.scan(shape))
@@ -129,7 +130,9 @@ def prefill(
     max_step: int,
     shape: Geometry,
     scale: float,
+    ready: Callable[[], None] = lambda: None,
 ) -> None:
     inputs = (*stream[:3], *prepare(blocks, stream, shape, scale, closed_only=True))
+    ready()
     outputs = (out, memory.state, memory.state, memory.rounded_state, None, None)
     launch_scan(segments, (*inputs, *outputs, len(blocks), max_step), shape)

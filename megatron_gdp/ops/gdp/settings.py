@@ -2,25 +2,20 @@
 
 from typing import Any
 
-import triton
-import triton.language as tl
+from torch import Tensor
 
-from ..arithmetic.launch import RUNS_GLUON
+from ..arithmetic.launch import PROCESSORS, runs_gluon
 from ..batch import MAX_STEP
 from .layout import Geometry
 
-PROCESSORS = 132
 
-
-def on_hopper(shape: Geometry) -> bool:
+def on_hopper(shape: Geometry, like: Tensor) -> bool:
     """Whether the schedules in hopper/ run instead of the portable ones."""
-    if not RUNS_GLUON or triton.knobs.runtime.interpret or shape.key_dim not in (64, 128) or shape.value_dim % 64:
-        return False
-    return tl.target_info.current_target().arch == 90
+    return shape.key_dim in (64, 128) and shape.value_dim % 64 == 0 and runs_gluon(like)
 
 
-def gradients_on_hopper(shape: Geometry) -> bool:
-    return on_hopper(shape) and shape.value_tiles == 1 and shape.block_query_tile <= 32
+def gradients_on_hopper(shape: Geometry, like: Tensor) -> bool:
+    return on_hopper(shape, like) and shape.value_tiles == 1 and shape.block_query_tile <= 32
 
 
 def prepare(shape: Geometry) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def step(
     paths: Tensor | None = None,
 ) -> None:
     paths = paths if max_step > 1 else None
-    if settings.on_hopper(shape):
+    if settings.on_hopper(shape, segments):
         warp_step(segments, q, out, memory, max_step, shape, scale, paths)
         return
     requests = len(segments) * (1 if paths is None else max_step - 1)

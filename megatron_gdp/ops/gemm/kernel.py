@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..arithmetic.launch import await_inputs, launch
+from ..arithmetic.launch import PROCESSORS, await_inputs, launch
 from .tiles import GENERAL, Tile, tile_for
 
 BAND = tl.constexpr(8)  # rows of tiles that advance together, so that they share operands in L2
@@ -172,7 +172,7 @@ def launch_gemm(
     if a_axis is None or b_axis is None or a.dtype == torch.float32:
         tile = GENERAL
     elif tile is None:
-        tile = tile_for(rows, columns)
+        tile = tile_for(rows, columns, _multiprocessors(device) if device >= 0 else PROCESSORS)
     # An addend takes the shared memory that a store by descriptor would.
     store_by_descriptor = tile.tma and tile.resident > 0 and addend is None and _dense_axis(out) == 1
     # Only in the usual layouts is a tile known to need no more shared memory than at the result's own width.
@@ -189,7 +189,7 @@ def launch_gemm(
         descriptors[1] = _describe(b, [tile.depth, tile.columns], b_axis)
         if store_by_descriptor:
             descriptors[2] = _describe(out, [tile.rows, tile.columns // slices], 1)
-    programs = -(-rows // tile.rows) * -(-columns // tile.columns)
+    programs = tile.count(rows, columns)
     if tile.resident:
         programs = min(programs, tile.resident * _multiprocessors(device))
     unit = ALIGNMENT // a.element_size()

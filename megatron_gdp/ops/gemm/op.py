@@ -74,7 +74,10 @@ def linear(
         residual = as_rows(residual)
     if accumulate_main_grad and weight.requires_grad and torch.is_grad_enabled():
         main_grad_of(weight)
-    y = _Linear.apply(as_rows(x), weight, bias, residual, accumulate_main_grad)
+    if torch.is_grad_enabled():
+        y = _Linear.apply(as_rows(x), weight, bias, residual, accumulate_main_grad)
+    else:
+        y = _product(as_rows(x), weight.t(), bias, residual)
     return y if x.dim() == 2 else y.view(shape)
 
 
@@ -117,6 +120,5 @@ def matmul(
     else:
         check_tensor("out", out, shape, FLOATS if out_dtype is None else (out_dtype,), a.device)
         _check_out(out, a, b, addend)
-    with torch.no_grad():
-        gemm(a, b, out, bias, addend)
+    gemm(a, b, out, bias, addend)
     return out

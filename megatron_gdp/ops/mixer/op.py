@@ -1,6 +1,6 @@
 """Convolution, gates, recurrence and gated norm, for whole sequences or from a cache."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,32 +9,14 @@ from torch.autograd.function import once_differentiable
 from .. import convolution
 from ..batch import Batch
 from ..checks import FLOATS, HALF, check_tensor
-from ..convolution.layout import TAPS, Front, Weights, front
+from ..convolution.layout import TAPS, Weights
 from ..gdp import twins as gdp
-from ..gdp.layout import Geometry, Saved, Stream
+from ..gdp.layout import Saved, Stream
 from ..gdp.op import dense
 from ..norm import gated_norm_backward, gated_norm_forward
+from .cached import continue_sequences
 from .config import MixerCache, MixerOptions, MixerShape
-
-NO_FLOOR = 1e30  # finite, so that a floored decay times its zero gradient is zero
-
-
-class Plan(NamedTuple):
-    shape: Geometry
-    at: Front
-    scale: float
-    norm: tuple[int, float, bool]
-
-    @classmethod
-    def of(cls, shape: MixerShape, options: MixerOptions) -> "Plan":
-        geometry = shape.geometry(precise=options.negative_eigenvalues)
-        at = front(
-            geometry,
-            2.0 if options.negative_eigenvalues else 1.0,
-            min(float(options.decay_floor or NO_FLOOR), NO_FLOOR),
-        )
-        norm_group = shape.value_dim if options.norm_per_head else shape.inner_width // shape.groups
-        return cls(geometry, at, shape.key_dim**-0.5, (norm_group, options.norm_eps, options.norm_before_gate))
+from .plan import Plan
 
 
 class WholeSequences(torch.autograd.Function):
@@ -72,25 +54,10 @@ class WholeSequences(torch.autograd.Function):
         )
         grads, _ = gdp.backward(segments, blocks, stream, saved, out_grad.view_as(out), None, shape, scale, False)
         projected_grad = torch.empty_like(projected)  # only now, in memory that the recurrence has given back
-        projected_grad[:, : at.v] = gate_grad
+        word = torch.int64 if at.width % 4 == 0 else out.dtype  # a strided copy moves one element at a time
+        projected_grad[:, : at.v].view(word).copy_(gate_grad.view(word))
         weight_grads = convolution.backward(segments, projected, weights, grads, projected_grad, shape, at)
         return None, None, None, projected_grad, norm_grad, *weight_grads
-
-
-def continue_sequences(projected: Tensor, weights: Weights, plan: Plan, batch: Batch, cache: MixerCache) -> Tensor:
-    """The recurrence's output. Steps run first: they bring each prefill to a chunk boundary."""
-    shape, at, scale, _ = plan
-    segments, max_step, rows = batch.segments, batch.max_step, len(projected)
-    stream = Stream.empty(rows, shape, projected.dtype, projected.device)
-    out = projected.new_empty(rows, shape.heads, shape.value_dim)
-    kept = (cache.memory, None if weights.conv is None else cache.history, max_step, shape, at)
-    convolution.forward(segments, None, projected, weights, stream, *kept, batch.paths)
-    gdp.step(segments, stream.q, out, cache.memory, max_step, shape, scale, batch.paths)
-    if batch.has_prefill:
-        blocks = gdp.plan_blocks(segments, rows, max_step, shape)
-        convolution.forward(segments, blocks, projected, weights, stream, *kept)
-        gdp.prefill(segments, blocks, stream, out, cache.memory, max_step, shape, scale)
-    return out
 
 
 def mixer_core(
@@ -139,5 +106,4 @@ def mixer_core(
     if batch.max_step > cache.max_step:
         raise ValueError(f"batch.max_step is {batch.max_step}; the cache was allocated for at most {cache.max_step}")
     with torch.no_grad():
-        out = continue_sequences(projected, weights, plan, batch, cache)
-        return gated_norm_forward(out.flatten(1), projected[:, : plan.at.v], norm_weight, *plan.norm)
+        return continue_sequences(projected, weights, norm_weight, plan, batch, cache)

@@ -68,14 +68,15 @@ def launch_norm_forward(
     eps: float,
     norm_before_gate: bool,
     zero_centered: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     rows, channels = x.shape
-    y = x.new_empty(rows, channels)
+    y = x.new_empty(rows, channels) if out is None else out
     groups, width, warps = block_shape(group_size, ELEMENTS_PER_WARP * (2 if rows > MANY_ROWS else 1))
     hurried = rows in HURRIED_ROWS and channels <= HURRIED_CHANNELS * (1 if gate is None else 2)
     launch(
         norm_forward_kernel,
-        (rows * triton.cdiv(channels, groups * group_size),),
+        (rows * -(-channels // (groups * group_size)),),
         *(x, gate, weight, y),
         *(x.stride(), (0, 0) if gate is None else gate.stride(), weight.stride(0)),
         *(channels, eps, int(hurried)),

@@ -43,15 +43,16 @@ def norm_forward_reference(
     eps: float,
     norm_before_gate: bool,
     zero_centered: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """x and gate are [rows, channels], and weight [channels] or [group_size]. Each group is normalised alone."""
+    """x, gate and a contiguous `out` are [rows, channels], and weight [channels] or [group_size]."""
     values = _groups(x, group_size)
     if gate is not None and not norm_before_gate:
         values = values * eager.silu(_groups(gate, group_size))
     y = values * _inverse_rms(values, eps) * _gain(weight, group_size, zero_centered)
     if gate is not None and norm_before_gate:
         y = y * eager.silu(_groups(gate, group_size))
-    return y.flatten(1).to(x.dtype).contiguous()
+    return (x.new_empty(x.shape) if out is None else out).copy_(y.flatten(1))
 
 
 def norm_backward_reference(

@@ -93,7 +93,7 @@ def _places(
     return (corner[0] + row) * shape[1] + corner[1] + column, inside
 
 
-@gluon.jit(do_not_specialize=["rows", "release"])
+@gluon.jit(do_not_specialize=["rows", "release", "window"])
 def projection_kernel(
     x: gl.tensor,
     norm_weight: gl.tensor | None,
@@ -105,6 +105,7 @@ def projection_kernel(
     columns: gl.tensor,
     eps: gl.tensor,
     release: gl.tensor,
+    window: gl.tensor,
     DEPTH: gl.constexpr,
     ROWS: gl.constexpr,
     WEIGHT_STAGES: gl.constexpr,
@@ -128,6 +129,8 @@ def projection_kernel(
         inputs_in = _arrivals(INPUT_STAGES)
     hopper.fence_async_shared()
     for chunk in gl.static_range(WEIGHT_STAGES):
+        if chunk >= window:
+            mbarrier.wait(weights_in.index(chunk - window), 0)
         _request(weight_slabs, weights, weights_in, column // GROUP, chunk, CHUNKS)
     if norm_weight is not None:
         channel = gl.arange(0, INPUT_STAGES * STEP * SLAB, gl.SliceLayout(0, ROW_TO_A_WARP))[None, :]
@@ -207,7 +210,7 @@ def launch_projection(
         *(x, None if norm is None else norm.weight, residual, out),
         _describe(x, [rows], [depth], [tile.rows], slabs) if norm is None else None,
         _describe(weight, [columns // group, halves, group], strides, block, slabs),
-        *(rows, columns, 0.0 if norm is None else float(norm.eps), release.value),
+        *(rows, columns, 0.0 if norm is None else float(norm.eps), release.value, tile.window),
         DEPTH=depth,
         ROWS=tile.rows,
         WEIGHT_STAGES=min(tile.weight_stages, chunks),

@@ -1,13 +1,10 @@
 """The entry point: one kernel for a few rows on Hopper, and otherwise the ops that it stands for."""
 
-import functools
-
 import torch
-import triton
 from torch import Tensor
 
 from ..arithmetic.backend import uses_kernels
-from ..arithmetic.launch import RUNS_GLUON
+from ..arithmetic.launch import runs_gluon
 from ..checks import HALF
 from ..gemm import linear
 from ..hyper import InputNorm
@@ -22,15 +19,9 @@ MAX_WEIGHT_BYTES = 32 << 20  # a larger weight takes so long to read that a head
 MAX_NORMED_ROWS, MAX_NORMED_DEPTH = 8, 1024
 
 
-@functools.cache
-def _is_hopper(driver: triton.backends.DriverBase, device: torch.device) -> bool:
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        return driver.get_current_target().arch == 90
-
-
 def _fits(x: Tensor, weight: Tensor, gated: bool, residual: Tensor | None) -> bool:
     """False also for arguments that `linear` would refuse, so that it gets to say why."""
-    if torch.is_grad_enabled() or not (RUNS_GLUON and uses_kernels(weight)) or triton.knobs.runtime.interpret:
+    if torch.is_grad_enabled() or not (uses_kernels(weight) and runs_gluon(weight)):
         return False
     columns, depth = weight.shape
     return (
@@ -41,7 +32,6 @@ def _fits(x: Tensor, weight: Tensor, gated: bool, residual: Tensor | None) -> bo
         and _is_plain(weight, weight.shape, weight)
         and _is_plain(x, (*x.shape[:-1], depth), weight)
         and (residual is None or (not gated and _is_plain(residual, (*x.shape[:-1], columns), weight)))
-        and _is_hopper(triton.runtime.driver.active, weight.device)
     )
 
 

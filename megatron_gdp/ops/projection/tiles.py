@@ -17,9 +17,11 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
-    weight_stages: int
+    weight_stages: int  # at least 2, as are the input's
     input_stages: int
     release: Release = Release.AFTER_WAIT
+    # Stages that the head start has in flight. More would queue in front of the loads of the kernel that is running.
+    window: int = 16
 
 
 ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128)
@@ -33,18 +35,43 @@ _START, _END = Release.AT_START, Release.AT_END
 # Neighbours overlap only while their stages fit into shared memory together, so time a line as a whole, in that order.
 # None leaves the work to the GEMM, which is faster there.
 TILES = (
-    (Tile(4, 64, 256, 3, 4, _END), Tile(1, 8, 1024, 4, 4, _START), Tile(4, 64, 256, 4, 4), Tile(1, 8, 1024, 4, 4)),
     (
-        Tile(4, 64, 256, 3, 4),
-        Tile(4, 8, 1024, 4, 4, _START),
-        Tile(4, 64, 256, 4, 4, _END),
-        Tile(4, 8, 2048, 2, 2, _START),
+        Tile(4, 64, 128, 6, 8, window=4),
+        Tile(1, 8, 1024, 4, 4, _START),
+        Tile(4, 64, 256, 4, 4, window=2),
+        Tile(1, 8, 1024, 4, 4, window=2),
     ),
-    (Tile(8, 64, 256, 2, 4), Tile(8, 8, 1024, 4, 4), Tile(8, 64, 256, 4, 4), Tile(8, 8, 1024, 4, 4)),
-    (Tile(16, 64, 128, 5, 3, _END), Tile(8, 16, 512, 4, 4, _START), Tile(16, 64, 256, 4, 4), Tile(8, 16, 512, 4, 4)),
-    (Tile(32, 64, 128, 4, 2, _END), Tile(16, 16, 512, 4, 4, _START), Tile(32, 64, 256, 4, 4), Tile(16, 16, 512, 4, 4)),
-    (Tile(64, 64, 128, 3, 3), Tile(16, 32, 512, 4, 4), Tile(64, 64, 128, 5, 4), Tile(16, 32, 512, 4, 4)),
-    (None, Tile(32, 32, 512, 3, 3), Tile(128, 64, 128, 4, 4), None),
+    (
+        Tile(4, 64, 128, 6, 8, window=4),
+        Tile(4, 8, 1024, 4, 4, _START),
+        Tile(4, 64, 256, 4, 4, window=2),
+        Tile(4, 8, 1024, 4, 4, window=2),
+    ),
+    (
+        Tile(8, 64, 256, 2, 4),
+        Tile(8, 8, 1024, 4, 4),
+        Tile(8, 64, 256, 4, 4, window=2),
+        Tile(8, 8, 1024, 4, 4, window=2),
+    ),
+    (
+        Tile(16, 64, 128, 5, 3, _END, 2),
+        Tile(8, 16, 512, 4, 4, _START, 2),
+        Tile(16, 64, 256, 4, 4, window=2),
+        Tile(8, 16, 512, 4, 4, window=2),
+    ),
+    (
+        Tile(32, 64, 128, 4, 2, _END, 1),
+        Tile(16, 16, 512, 4, 4, _START, 1),
+        Tile(32, 64, 256, 4, 4, window=2),
+        Tile(16, 16, 512, 4, 4, window=2),
+    ),
+    (
+        Tile(64, 64, 128, 3, 3, _END, 1),
+        Tile(16, 32, 512, 4, 4, window=2),
+        Tile(64, 64, 128, 5, 4, window=2),
+        Tile(16, 32, 512, 4, 4, window=2),
+    ),
+    (None, Tile(32, 32, 512, 3, 3, window=1), Tile(128, 64, 128, 4, 4, window=2), None),
 )
 
 

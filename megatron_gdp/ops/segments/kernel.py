@@ -1,4 +1,4 @@
-"""Device functions that read the segment and span tables, and the kernel that writes the latter."""
+"""Device functions that read the segment and span tables, and the kernels that derive such tables."""
 
 import torch
 import triton
@@ -60,3 +60,30 @@ def plan_spans(segments: Tensor, rows: int, span: int, max_step: int, chunk_toke
     spans = torch.zeros(rows // span + len(segments), 3, dtype=torch.int32, device=segments.device)
     launch(plan_kernel, (len(segments),), segments, spans, max_step, span, chunk_tokens)
     return spans
+
+
+@triton.jit(do_not_specialize=["first", "end", "max_step"])
+def piece_kernel(
+    segments: tl.tensor,
+    piece: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    max_step: tl.tensor,
+    CHUNK_TOKENS: tl.constexpr,
+) -> None:
+    start, count, slot, position = prefill_part(segments, tl.program_id(0), max_step, CHUNK_TOKENS)
+    low = tl.minimum(tl.cdiv(tl.maximum(first - start, 0), CHUNK_TOKENS) * CHUNK_TOKENS, count)
+    high = tl.minimum(tl.cdiv(tl.maximum(end - start, 0), CHUNK_TOKENS) * CHUNK_TOKENS, count)
+    row = piece + tl.program_id(0) * COLUMNS
+    tl.store(row + START, tl.maximum(start + low - first, 0))
+    tl.store(row + COUNT, high - low)
+    tl.store(row + SLOT, slot)
+    tl.store(row + POSITION, position + low)
+    tl.store(row + SETTLED, position + low)
+    tl.store(row + CONFIRMED, high - low)
+
+
+def cut_piece(segments: Tensor, first: int, end: int, max_step: int, chunk_tokens: int) -> Tensor:
+    piece = torch.empty_like(segments)
+    launch(piece_kernel, (len(segments),), segments, piece, first, end, max_step, chunk_tokens)
+    return piece

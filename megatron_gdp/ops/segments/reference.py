@@ -1,5 +1,6 @@
 """A segment has a step part, which continues an open chunk, and a prefill part, which starts on a chunk boundary."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import torch
@@ -35,3 +36,14 @@ def plan_spans(segments: Tensor, rows: int, span: int, max_step: int, chunk_toke
         for done in range(0, part.tokens, span):
             table[(part.start + done) // span + index] = (part.start + done, min(span, part.tokens - done), index)
     return torch.tensor(table, dtype=torch.int32, device=segments.device).view(-1, 3)
+
+
+def cut_piece(segments: Tensor, first: int, end: int, max_step: int, chunk_tokens: int) -> Tensor:
+    """A table of prefills for `max_step` 0: the chunks that start in rows `first` to `end`, counted from `first`."""
+    table = []
+    for part in split(segments, max_step, chunk_tokens)[1]:
+        starts = range(part.start, part.start + part.tokens, chunk_tokens)
+        low, high = (min(part.tokens, chunk_tokens * bisect_left(starts, row)) for row in (first, end))
+        position = part.position + low
+        table.append((max(part.start + low - first, 0), high - low, part.slot, position, position, high - low))
+    return torch.tensor(table, dtype=torch.int32, device=segments.device).view_as(segments)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.runtime import KernelInterface
+from triton.runtime import JITFunction
+from triton.runtime.interpreter import InterpretedFunction
 
 from megatron_gdp.determinism import evidence, manifest
 from megatron_gdp.determinism.runner import REPRODUCE, run_steps
@@ -41,7 +42,8 @@ class NoHostValues(TorchFunctionMode):
 @pytest.mark.parametrize("name", CAPTURABLE)
 def test_what_a_graph_must_hold_moves_no_value_to_or_from_the_host(name, monkeypatch):
     arguments = build_arguments(ENTRIES[name].cases[0], CPU)
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None)
+    for kind in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "run", lambda *args, **options: None)
     monkeypatch.setattr(backend, "interpreted", True)
     with NoHostValues():
         ENTRIES[name].run(*arguments)

@@ -11,7 +11,7 @@ from megatron_gdp.ops.arithmetic.fma import fused_multiply_add
 from megatron_gdp.ops.gemm import linear, matmul
 from megatron_gdp.ops.gemm.kernel import launch_gemm
 from megatron_gdp.ops.gemm.reference import gemm_reference
-from megatron_gdp.ops.gemm.tiles import TILES, Tile
+from megatron_gdp.ops.gemm.tiles import TILES, Tile, tile_for
 from megatron_gdp.ops.partial_sums import sum_partials
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -47,16 +47,21 @@ def test_bias_and_residual_join_before_the_only_rounding(kernel_device):
     assert linear(x, weight, bias, residual=residual).item() == 1.5
 
 
-# The last two keep the settings tested whether or not the table uses them.
-EVERY_TILE = {
-    *(tile for line in TILES for tile in line),
-    Tile(32, 64, 64, 4, 3, tma=True, swap=True),
-}
-
-
 @pytest.mark.parametrize(
-    "tile", sorted(EVERY_TILE, key=dataclasses.astuple), ids=lambda tile: "-".join(map(str, dataclasses.astuple(tile)))
+    ("rows", "columns", "want"),
+    [
+        (1, 1024, (16, 16)),
+        (128, 2048, (32, 64)),
+        (256, 4096, (64, 128)),
+        (32, 131072, (32, 64)),
+        (8192, 1024, (128, 256)),
+    ],
 )
+def test_the_smallest_tile_that_needs_one_wave_is_chosen(rows, columns, want):
+    assert dataclasses.astuple(tile_for(rows, columns, 132))[:2] == want
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, dataclasses.astuple(tile))))
 @pytest.mark.parametrize("product", ["forward", "input gradient", "weight gradient"])
 def test_every_tile_gives_the_bits_of_the_reference(kernel_device, tile, product):
     rows, columns, depth = tile.rows + 16, tile.columns // 16 * 16 + 16, tile.depth + 16

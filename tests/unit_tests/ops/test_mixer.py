@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from benchmarks.definition import recurrence
 
 from megatron_gdp.ops import Batch, MixerCache, MixerOptions, MixerShape, mixer_core
+from megatron_gdp.ops.mixer import cached
 
 SHAPE = MixerShape(4, 2, 32, 32, 3)
 PLAIN = MixerOptions()
@@ -134,6 +135,37 @@ def test_prefill_cut_anywhere_gives_the_training_bits(device, conv):
             done[slot].append(out)
     want = whole(x, weights, SHAPE)
     assert all(torch.equal(torch.cat(outs), want) for outs in done)
+
+
+@pytest.mark.parametrize("size", [16, 48, 112])
+def test_a_pass_cut_into_pieces_gives_the_same_outputs_and_cache(device, monkeypatch, size):
+    x, weights = projection(SHAPE, 200, device), parameters(SHAPE, device)
+    want, caches = whole(x, weights, SHAPE), [poisoned_cache(SHAPE, 4, 2, device) for _ in range(2)]
+    spans = [(0, 33), (7, 9), (13, 157), (20, 26)]
+    for cache in caches:
+        run_pass([(x[:at], slot, 0, 0, at) for slot, (at, _) in enumerate(spans) if at], weights, SHAPE, PLAIN, cache)
+    parts = [(x[at:end], slot, at, at, end - at) for slot, (at, end) in enumerate(spans)]
+    run_pass(parts, weights, SHAPE, PLAIN, caches[0])
+    monkeypatch.setattr(cached, "piece_rows", lambda *_: size)
+    outs = run_pass(parts, weights, SHAPE, PLAIN, caches[1])
+    assert all(torch.equal(out, want[at:end]) for out, (at, end) in zip(outs, spans, strict=True))
+    for one, other in zip(*(cache.tensors() for cache in caches), strict=True):
+        assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
+@pytest.mark.gpu
+def test_a_graph_of_overlapping_pieces_gives_the_training_bits():
+    shape, device, graph = MixerShape(32, 8, 128, 64, 3), torch.device("cuda"), torch.cuda.CUDAGraph()
+    x, weights = projection(shape, 9001, device), parameters(shape, device)
+    batch, cache = Batch(Batch.uniform(1, len(x), device).segments, 1), poisoned_cache(shape, 1, 1, device)
+    mixer_core(x, *weights, shape, PLAIN, batch, cache)
+    with torch.cuda.graph(graph):
+        assert cached.piece_rows(len(x), batch, shape.geometry(False)) < len(x) / 4
+        out = mixer_core(x, *weights, shape, PLAIN, batch, cache)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, whole(x, weights, shape))
 
 
 def test_padding_gives_zeros_and_leaves_idle_slots_alone(kernel_device):

@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
 from ...arithmetic import device
+from ...arithmetic import group as warps
+from ...arithmetic.group import add_product, product, result
 from ...arithmetic.launch import await_inputs
-from ...gdp.hopper import group as warps
-from ...gdp.hopper.group import add_product, product, result
 from .. import softmax
 from ..softmax import LOWEST_TOP, MASS_LANES, SPLIT_PAGES
 from ..tiles import PAGE_TOKENS, VECTOR, find_tile, in_pages

@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...arithmetic import device
+from ...arithmetic import group as warps
 from ...arithmetic.launch import await_inputs
-from ...gdp.hopper import group as warps
 from ...paths.kernel import finite_drafts
 from ...segments.kernel import step_part
 from .. import softmax

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...gdp.hopper.group import swizzled
+from ...arithmetic.group import swizzled
 from .. import layout
 from ..layout import Heads
 from ..tiles import PAGE_TOKENS, VECTOR, Spaced, spaced

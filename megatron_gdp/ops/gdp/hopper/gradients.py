@@ -17,14 +17,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ...arithmetic import group
+from ...arithmetic.group import across, add_product, down, product, result
 from ...arithmetic.launch import launch
 from ...segments.kernel import load_span
 from .. import block, chunk, layout
 from ..block import MARKS
 from ..chunk import BLOCK_ROWS, VALUE_TILE
 from ..layout import Geometry, Saved, Stream
-from . import group
-from .group import across, add_product, down, product, result
 
 STAGES = gl.constexpr(2)
 LOADED, PAIRED, DONE, FREED, BLOCK_LOADED, BLOCK_DONE, BLOCK_FREED = map(gl.constexpr, range(7))

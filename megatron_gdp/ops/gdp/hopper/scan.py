@@ -5,11 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
+from ...arithmetic import group
+from ...arithmetic.group import across, add_product, product, result
 from ...segments.kernel import first_span, prefill_part
 from .. import chunk, lane
 from ..chunk import BLOCK_ROWS, VALUE_TILE
-from . import group
-from .group import across, add_product, product, result
 
 
 @gluon.jit
@@ -105,7 +105,10 @@ def finish(outputs: gl.tensor | None, slots: gl.tuple, signals: gl.tuple, turn: 
     """Hand over the results of a chunk, and its stage."""
     if outputs is not None:
         slots[0].index((turn + signals[2].shape[0]) % signals[2].shape[0]).permute((1, 0)).store(outputs)
-    group.signal(signals[1], turn)
+    if len(slots) > 1:  # the copy engine will read them
+        group.signal(signals[1], turn)
+    else:
+        group.release(signals[1], turn)
 
 
 @gluon.jit
@@ -119,7 +122,7 @@ def follow(
     SAVE: gl.constexpr,
     BACKWARD: gl.constexpr,
 ) -> gl.tensor:
-    """A chunk is finished during the next one's first product, where waiting costs nothing."""
+    """A chunk is finished during a product of the next: the last, which is longest, unless a fence must wait for it."""
     R: gl.constexpr = S.chunk_rows
     T: gl.constexpr = S.query_tile
     TERMS: gl.constexpr = S.terms
@@ -139,9 +142,8 @@ def follow(
             rounded = state.to(dtype)
             group.wait(signals[0], turn)
             predicted = product(rounded, keys.permute((1, 0)))
-            if not BACKWARD:
-                recalled = product(rounded, queries.permute((1, 0)))
-            finish(outputs, slots, signals, turn - 1)
+            if SAVE:
+                finish(outputs, slots, signals, turn - 1)
             read, write = across(factors.slice(0, R), result(R)), across(factors.slice(R, R), result(R))
             token_fade = across(factors.slice(2 * R, T), result(T))
             state *= across(factors.slice(3 * R, 1), result(S.key_dim))
@@ -153,27 +155,31 @@ def follow(
                 errors = warpgroup_mma_wait(1, [direct]).to(dtype)
             else:
                 targets, advanced = values.load(result(R)).to(gl.float32), state
-                errors = (targets - warpgroup_mma_wait(1, [predicted]) * read).to(dtype)
+                errors = (targets - warpgroup_mma_wait(0, [predicted]) * read).to(dtype)
             solves = [
                 stages[3].index(stage * TERMS + term).permute((0, 1) if BACKWARD else (1, 0)) for term in (0, TERMS - 1)
             ]
             pending = product(errors, solves[0])
             if TERMS == 2:
                 pending = add_product(errors, solves[1], pending)
-            group.wait(signals[2], turn - signals[2].shape[0])
+            if not BACKWARD:
+                recalled = product(rounded, queries.permute((1, 0)))
+            if SAVE:
+                group.wait(signals[2], turn - signals[2].shape[0])
             if SAVE and second == 0:
                 slots[2].index(slot // 2).store(rounded)
-            if BACKWARD:
-                residuals = warpgroup_mma_wait(0, [pending])
-            else:
-                residuals, recalled = warpgroup_mma_wait(0, [pending, recalled])
+            residuals = warpgroup_mma_wait(0 if BACKWARD else 1, [pending])
             updates = chunk.terms(residuals * write, dtype, S.precise)
             for term in gl.static_range(TERMS):
                 advanced = add_product(updates[term], keys, advanced)
             if not BACKWARD:
-                answers = add_product(residuals.to(dtype), scores.permute((1, 0)), recalled * token_fade)
+                faded = warpgroup_mma_wait(TERMS, [recalled]) * token_fade
+                answers = add_product(residuals.to(dtype), scores.permute((1, 0)), faded)
             if SAVE:
                 slots[1].index(slot).permute((1, 0)).store(residuals.to(dtype))
+            else:
+                finish(outputs, slots, signals, turn - 1)
+                group.wait(signals[2], turn - signals[2].shape[0])
             if BACKWARD:
                 state = warpgroup_mma_wait(0, [advanced])
             else:

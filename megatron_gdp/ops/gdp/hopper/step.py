@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from ...arithmetic.group import afresh, wide_axes
 from ...arithmetic.launch import await_inputs, launch, prefetch
 from ...paths.kernel import load_node, owned
 from .. import chunk, settings
 from ..layout import Geometry, Memory
 from ..replay import open_chunks, ring_row, stored
 from . import warp
-from .group import afresh, wide_axes
 from .warp import ACROSS, DOWN, LANES, LEFT, RESULT, RIGHT
 
 SLICE = gl.constexpr(16)  # value channels
