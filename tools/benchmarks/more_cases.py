@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from . import contenders
+from . import contenders, floors
 from .entry import CUBLAS, FLA, FLASHINFER, MEGATRON, OURS, Trial
 from .sizes import HIDDEN, Engine, Load, Pack, Shape, Step
 
@@ -15,6 +15,7 @@ PACKS = {
     "16000 among 96 of 1 to 7": (*(1 + index % 7 for index in range(96)), 16000),
     "1x65536": (65536,),
 }
+GEMMS = [(5, 2560, 6912), (40, 7168, 2048), (200, 5120, 5120), (640, 2560, 6912), (3000, 3584, 3584)]
 STEPS = {"decode": 1, "verify": 4}
 
 
@@ -49,6 +50,15 @@ def _wide_sequences() -> Iterator[Trial]:
         peers = dict.fromkeys((FLASHINFER, FLA), "peer packs")
         yield from contenders.prefill("wide-prefill", size, Pack(lengths), "our packs", peers)
         yield from contenders.train("wide-train", size, Pack(lengths), "our packs", "peer packs")
+
+
+def _wide_gemms() -> Iterator[Trial]:
+    for rows, n, k in GEMMS:
+        trial = partial(
+            Trial, "wide-gemm", f"{rows}x{n}x{k}", arguments=("forward", rows, n, k), floor=floors.gemm(rows, n, k)
+        )
+        yield trial(OURS, "our gemms", "gemm:ours")
+        yield trial(CUBLAS, "peer gemms", "gemm:cublas")
 
 
 def _without_graphs() -> Iterator[Trial]:
@@ -91,5 +101,5 @@ def _group(name: str, trials: Iterable[Trial]) -> Iterator[Trial]:
 TRIALS = [
     *_start_up(),  # the longest warm-up begins first
     *_group("stages", _stages()),
-    *_group("wide", [*_wide_steps(), *_wide_sequences(), *_without_graphs(), *_wide_engines()]),
+    *_group("wide", [*_wide_steps(), *_wide_sequences(), *_wide_gemms(), *_without_graphs(), *_wide_engines()]),
 ]

@@ -13,7 +13,7 @@ from .groups import block_channels, block_shape, inverse_rms, load_gain
 ELEMENTS_PER_WARP = 512
 MANY_ROWS = 2048  # above this, starting programs is the limit, so each takes twice as much
 # At these sizes the projection that follows gains from loading its weights while the kernel before the norm still runs.
-HURRIED_ROWS, HURRIED_CHANNELS = range(5, 129), 1024  # a mixer's gated norm is twice as wide
+HURRIED_ROWS, HURRIED_CHANNELS = range(9, 129), 1024  # a mixer's gated norm is twice as wide
 
 
 @triton.jit(do_not_specialize=["hurried"])

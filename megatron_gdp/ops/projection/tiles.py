@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     window: int = 16
 
 
-ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128)
+ROW_LIMITS = (1, 2, 4, 8, 16, 32, 64, 128)
 # So few columns are spread thinly, to give every multiprocessor some. The table is for models whose hidden size is at
 # most this: at twice that it lost to the GEMM.
 NARROW = 1024
@@ -43,9 +43,15 @@ TILES = (
     ),
     (
         Tile(4, 64, 128, 6, 8, window=4),
+        Tile(2, 8, 1024, 4, 4, _START),
+        Tile(4, 64, 256, 4, 4, window=2),
+        Tile(2, 8, 1024, 4, 4, window=2),
+    ),
+    (
+        Tile(4, 64, 128, 6, 8, window=4),
         Tile(4, 8, 1024, 4, 4, _START),
         Tile(4, 64, 256, 4, 4, window=2),
-        Tile(4, 8, 1024, 4, 4, window=2),
+        Tile(4, 8, 1024, 3, 3, window=2),
     ),
     (
         Tile(8, 64, 256, 2, 4),

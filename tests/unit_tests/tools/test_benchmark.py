@@ -119,6 +119,15 @@ def test_contenders_alternate_and_one_with_another_output_is_not_timed(workers):
     assert found[wrong]["error"] == "its output is 0.2 from ours, over 0.05" and "us" not in found[wrong]
 
 
+@pytest.mark.parametrize(("gradient", "timed"), [([3.0, 4.0], True), ([3.0, 9.0], False)])
+def test_contenders_that_do_not_fit_together_run_in_turn_and_are_still_compared(workers, gradient, timed):
+    ours, peer = trials = select(("train-step",))
+    workers.answers[peer.contender, "prepare"] = {"sample": gradient, "graph": False}
+    [found] = session.Session(trials, 1, gib=80).races([trials], 60)
+    assert [contender for contender, _ in workers.log] == ["ours"] * 5 + [peer.contender] * 5
+    assert "us" in found[ours] and ("us" in found[peer]) == timed == ("error" not in found[peer])
+
+
 def test_a_hung_trial_loses_only_itself_and_its_process_waits_for_the_others(workers):
     first, second, other = select(("decode-b1",)), select(("decode-b32",)), select(("train-op-grouped",))
     workers.answers["flashinfer", 0] = "hang"
