@@ -61,7 +61,11 @@ def test_the_smallest_tile_that_needs_one_wave_is_chosen(rows, columns, want):
     assert dataclasses.astuple(tile_for(rows, columns, 132))[:2] == want
 
 
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, dataclasses.astuple(tile))))
+# The last keeps its settings tested whether or not the package uses them.
+EVERY_TILE = [*TILES, Tile(32, 64, 64, 4, 3, tma=True, swap=True)]
+
+
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=lambda tile: "-".join(map(str, dataclasses.astuple(tile))))
 @pytest.mark.parametrize("product", ["forward", "input gradient", "weight gradient"])
 def test_every_tile_gives_the_bits_of_the_reference(kernel_device, tile, product):
     rows, columns, depth = tile.rows + 16, tile.columns // 16 * 16 + 16, tile.depth + 16
